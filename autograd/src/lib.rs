@@ -1,0 +1,1 @@
+//! Distributed backward passes, optimizers and remote modules for gradwire.

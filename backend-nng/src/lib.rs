@@ -1,0 +1,1 @@
+//! The NNG backend of gradwire.

@@ -1,0 +1,1 @@
+//! The suite that every gradwire backend, agent and runtime must pass.

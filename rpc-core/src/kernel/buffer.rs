@@ -1,0 +1,222 @@
+//! The large parts of a message, which never pass through the serializer.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use bytemuck::allocation::{try_cast_vec, try_zeroed_vec};
+use bytes::Bytes;
+
+use super::error::{Error, ErrorKind, Result};
+use super::pages;
+
+/// The size of one element of a [`Buffer`], which is all that a receiver needs to align it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Width {
+    /// Such as `u8`.
+    One = 1,
+    /// Such as `f16`.
+    Two = 2,
+    /// Such as `f32`.
+    Four = 4,
+    /// Such as `f64`.
+    Eight = 8,
+}
+
+impl Width {
+    /// The width of that many bytes, if there is one.
+    pub const fn from_bytes(bytes: usize) -> Option<Self> {
+        match bytes {
+            1 => Some(Self::One),
+            2 => Some(Self::Two),
+            4 => Some(Self::Four),
+            8 => Some(Self::Eight),
+            _ => None,
+        }
+    }
+
+    /// Its size in bytes.
+    pub const fn bytes(self) -> usize {
+        self as usize
+    }
+}
+
+/// The elements of a tensor, or any other large run of bytes.
+///
+/// It is sent from where it lies, and received into an allocation that a `Vec` of the element
+/// type adopts without copying.
+#[derive(Clone)]
+pub struct Buffer {
+    storage: Storage,
+    tag: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+#[derive(Clone)]
+enum Storage {
+    Shared(Bytes, Width),
+    One(Vec<u8>),
+    Two(Vec<u16>),
+    Four(Vec<u32>),
+    Eight(Vec<u64>),
+}
+
+impl Buffer {
+    /// Shares `bytes`, which hold elements of `width`. [`Bytes::from_owner`] lends any storage.
+    pub fn from_bytes(bytes: Bytes, width: Width) -> Self {
+        Self { storage: Storage::Shared(bytes, width), tag: None }
+    }
+
+    /// Takes `elements` over. Numbers are not copied.
+    pub fn from_vec<T: Pod>(elements: Vec<T>) -> Self {
+        let storage = (try_cast_vec(elements).map(Storage::Four))
+            .or_else(|(_, elements)| try_cast_vec(elements).map(Storage::Eight))
+            .or_else(|(_, elements)| try_cast_vec(elements).map(Storage::Two))
+            .or_else(|(_, elements)| try_cast_vec(elements).map(Storage::One))
+            .unwrap_or_else(|(_, elements)| Storage::One(bytemuck::cast_slice(&elements).to_vec()));
+        Self { storage, tag: None }
+    }
+
+    /// Allocates `bytes` zeros for an agent to receive into, or fails if there is no such memory.
+    pub fn zeroed(bytes: usize, width: Width) -> Result<Self> {
+        let count = elements_in(bytes, width.bytes())?;
+        let storage = match width {
+            Width::One => try_zeroed_vec(count).map(Storage::One),
+            Width::Two => try_zeroed_vec(count).map(Storage::Two),
+            Width::Four => try_zeroed_vec(count).map(Storage::Four),
+            Width::Eight => try_zeroed_vec(count).map(Storage::Eight),
+        };
+        let mut buffer = Self { storage: storage.map_err(|()| no_memory(bytes))?, tag: None };
+        pages::advise_huge(buffer.as_mut_bytes());
+        Ok(buffer)
+    }
+
+    /// The size of one element.
+    pub fn width(&self) -> Width {
+        match self.storage {
+            Storage::Shared(_, width) => width,
+            Storage::One(_) => Width::One,
+            Storage::Two(_) => Width::Two,
+            Storage::Four(_) => Width::Four,
+            Storage::Eight(_) => Width::Eight,
+        }
+    }
+
+    /// The contents.
+    pub fn as_bytes(&self) -> &[u8] {
+        match &self.storage {
+            Storage::Shared(bytes, _) => bytes,
+            Storage::One(elements) => elements,
+            Storage::Two(elements) => bytemuck::cast_slice(elements),
+            Storage::Four(elements) => bytemuck::cast_slice(elements),
+            Storage::Eight(elements) => bytemuck::cast_slice(elements),
+        }
+    }
+
+    /// The contents, to write to. Shared bytes are copied first, and lose their width.
+    pub fn as_mut_bytes(&mut self) -> &mut [u8] {
+        if let Storage::Shared(bytes, _) = &self.storage {
+            self.storage = Storage::One(bytes.to_vec());
+        }
+        match &mut self.storage {
+            Storage::Shared(..) => &mut [],
+            Storage::One(elements) => elements,
+            Storage::Two(elements) => bytemuck::cast_slice_mut(elements),
+            Storage::Four(elements) => bytemuck::cast_slice_mut(elements),
+            Storage::Eight(elements) => bytemuck::cast_slice_mut(elements),
+        }
+    }
+
+    /// The contents as shared bytes, without copying.
+    pub fn into_bytes(mut self) -> Bytes {
+        self.tag = None;
+        match self.storage {
+            Storage::Shared(bytes, _) => bytes,
+            _ => Bytes::from_owner(self),
+        }
+    }
+
+    /// The contents as elements. A received buffer is not copied if `T` has its width.
+    pub fn into_vec<T: Pod>(self) -> Result<Vec<T>> {
+        fn copy<T: Pod>(bytes: &[u8]) -> Result<Vec<T>> {
+            let count = elements_in(bytes.len(), size_of::<T>())?;
+            let mut elements = try_zeroed_vec(count).map_err(|()| no_memory(bytes.len()))?;
+            bytemuck::cast_slice_mut(&mut elements).copy_from_slice(bytes);
+            Ok(elements)
+        }
+        fn adopt<A: Pod, T: Pod>(elements: Vec<A>) -> Result<Vec<T>> {
+            try_cast_vec(elements).or_else(|(_, elements)| copy(bytemuck::cast_slice(&elements)))
+        }
+        match self.storage {
+            Storage::Shared(bytes, _) => copy(&bytes),
+            Storage::One(elements) => adopt(elements),
+            Storage::Two(elements) => adopt(elements),
+            Storage::Four(elements) => adopt(elements),
+            Storage::Eight(elements) => adopt(elements),
+        }
+    }
+
+    /// Leaves a note that stays on this worker.
+    ///
+    /// On the way out, a value's `Serialize` tells an [`Extension`](crate::Extension) where the
+    /// bytes came from. On the way in, an extension tells `Deserialize` what they belong to.
+    pub fn set_tag(&mut self, tag: Arc<dyn Any + Send + Sync>) {
+        self.tag = Some(tag);
+    }
+
+    /// The note left by [`set_tag`](Self::set_tag), if it is a `T`.
+    pub fn tag<T: Any>(&self) -> Option<&T> {
+        self.tag.as_ref()?.downcast_ref()
+    }
+
+    pub(crate) fn clear_tag(&mut self) {
+        self.tag = None;
+    }
+}
+
+fn elements_in(bytes: usize, width: usize) -> Result<usize> {
+    if bytes.checked_rem(width) != Some(0) {
+        let message = format!("a buffer of {bytes} bytes does not hold elements of {width} bytes");
+        return Err(Error::new(ErrorKind::Decode, message));
+    }
+    Ok(bytes / width)
+}
+
+fn no_memory(bytes: usize) -> Error {
+    Error::new(ErrorKind::LimitExceeded, format!("there is no memory for {bytes} bytes"))
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self.as_bytes()
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes, width {})", self.as_bytes().len(), self.width().bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_received_buffer_becomes_a_typed_vec_in_place() {
+        let mut buffer = Buffer::zeroed(8, Width::Four).unwrap();
+        buffer.as_mut_bytes().copy_from_slice(bytemuck::cast_slice(&[1.5f32, -2.0]));
+        let place = buffer.as_bytes().as_ptr();
+        let elements = buffer.into_vec::<f32>().unwrap();
+        assert_eq!((elements.as_ptr().cast(), &elements[..]), (place, &[1.5, -2.0][..]));
+    }
+
+    #[test]
+    fn ragged_and_impossible_sizes_are_errors() {
+        assert_eq!(Buffer::zeroed(6, Width::Four).unwrap_err().kind(), ErrorKind::Decode);
+        let impossible = Buffer::zeroed(usize::MAX, Width::One).unwrap_err();
+        assert_eq!(impossible.kind(), ErrorKind::LimitExceeded);
+        assert!(Buffer::from_vec(vec![0u8; 3]).into_vec::<u16>().is_err());
+    }
+}

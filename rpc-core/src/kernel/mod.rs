@@ -1,0 +1,15 @@
+//! The vocabulary that every other part speaks: messages, futures, errors and the traits at the seams.
+
+pub(crate) mod address;
+pub(crate) mod agent;
+pub(crate) mod buffer;
+pub(crate) mod error;
+pub(crate) mod future;
+pub(crate) mod identity;
+pub(crate) mod message;
+mod pages;
+pub(crate) mod pool;
+pub(crate) mod runtime;
+pub(crate) mod scope;
+pub(crate) mod settings;
+pub(crate) mod tasks;

@@ -1,0 +1,123 @@
+//! The settings that an agent is started with.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::error::{Error, ErrorKind, Result};
+use super::message::{Headers, Kind, Message};
+
+/// Bounds on what a worker sends, queues and accepts.
+///
+/// Small and large requests are counted apart against `credit_bytes`, `queue_bytes` and
+/// `handler_bytes`, so that a flood of tensors never holds up a small call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most bytes in one message. The default is 8 GiB.
+    pub message_bytes: usize,
+    /// The most buffers in one message. The default, which is also the greatest, is 65,536.
+    pub buffers: usize,
+    /// How many bytes of requests one peer may send ahead of their handlers' start. One larger
+    /// request passes alone. The default is 16 MiB, and the least 256 KiB.
+    pub credit_bytes: usize,
+    /// How many bytes of requests may wait for one peer's credit before further calls fail as
+    /// overloaded. The default is 512 MiB.
+    pub queue_bytes: usize,
+    /// How many bytes of requests, from all peers together, may be with running handlers before
+    /// further ones wait. Each peer may always have one. The default is 128 MiB.
+    pub handler_bytes: usize,
+    /// The same for requests made by handlers. Past it they are refused as overloaded, since
+    /// waiting could deadlock. The default is 1 GiB.
+    pub nested_bytes: usize,
+    /// How many connections may be in their handshake. One more closes the oldest. The default is 128.
+    pub handshakes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            message_bytes: usize::try_from(8u64 << 30).unwrap_or(usize::MAX),
+            buffers: Self::MAX_BUFFERS,
+            credit_bytes: 16 << 20,
+            queue_bytes: 512 << 20,
+            handler_bytes: 128 << 20,
+            nested_bytes: 1 << 30,
+            handshakes: 128,
+        }
+    }
+}
+
+impl Limits {
+    pub(crate) const MAX_BUFFERS: usize = 1 << 16;
+    pub(crate) const MIN_CREDIT_BYTES: usize = 256 << 10;
+
+    /// Fails, naming the limit, if `message` may not be sent or accepted.
+    pub fn check(&self, message: &Message) -> Result<()> {
+        within(
+            "a function's name",
+            message.kind.as_str().len(),
+            "Kind::MAX_BYTES",
+            Kind::MAX_BYTES,
+        )?;
+        let headers = message.headers.as_bytes().len();
+        within("the size of the headers", headers, "Headers::MAX_BYTES", Headers::MAX_BYTES)?;
+        self.check_sizes(message.size(), message.buffers.len())
+    }
+
+    /// The same for a message that has only been announced, before memory is set aside for it.
+    pub fn check_sizes(&self, bytes: usize, buffers: usize) -> Result<()> {
+        within("the number of buffers", buffers, "Limits::buffers", self.buffers)?;
+        within("the size of the message", bytes, "Limits::message_bytes", self.message_bytes)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("message_bytes", self.message_bytes, 1024..=usize::MAX),
+            ("buffers", self.buffers, 0..=Self::MAX_BUFFERS),
+            ("credit_bytes", self.credit_bytes, Self::MIN_CREDIT_BYTES..=usize::MAX),
+            ("queue_bytes", self.queue_bytes, 1..=usize::MAX),
+            ("handshakes", self.handshakes, 1..=usize::MAX),
+        ];
+        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) if value < *range.start() => Err(Error::invalid(format!(
+                "`Limits::{name}` is {value}, and must be at least {}",
+                range.start()
+            ))),
+            Some((name, value, range)) => Err(Error::invalid(format!(
+                "`Limits::{name}` is {value}, and must be at most {}",
+                range.end()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn within(what: &str, value: usize, name: &str, limit: usize) -> Result<()> {
+    if value > limit {
+        let message = format!("{what} is {value}, which passes the limit `{name}` of {limit}");
+        return Err(Error::new(ErrorKind::LimitExceeded, message));
+    }
+    Ok(())
+}
+
+/// The secret that the members of a group share. It is never sent, printed or logged.
+#[derive(Clone)]
+pub struct Key(Arc<[u8]>);
+
+impl Key {
+    /// Takes `secret` as the key. It should be long and random.
+    pub fn new(secret: impl AsRef<[u8]>) -> Self {
+        Self(secret.as_ref().into())
+    }
+
+    /// The secret itself, for an agent that authenticates in its own way.
+    pub fn expose(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}

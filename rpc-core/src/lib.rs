@@ -1,0 +1,18 @@
+//! The kernel of gradwire, and the services that every backend shares.
+
+mod kernel;
+pub mod link;
+
+pub use async_trait::async_trait;
+pub use kernel::address::{Address, Endpoint};
+pub use kernel::agent::{
+    AgentConfig, Canceller, Completion, Departure, Priority, Request, RequestCallback, RpcAgent,
+};
+pub use kernel::buffer::{Buffer, Width};
+pub use kernel::error::{Error, ErrorKind, Failure, Result};
+pub use kernel::future::{RpcFuture, SharedFuture, block_on, join_all};
+pub use kernel::identity::{Contact, Incarnation, WorkerInfo};
+pub use kernel::message::{HeaderId, Headers, Kind, Message};
+pub use kernel::runtime::{BoxFuture, Readiness, Runtime};
+pub use kernel::scope::Ambient;
+pub use kernel::settings::{Key, Limits};

@@ -1,0 +1,5 @@
+//! gradwire.
+
+pub mod runtime;
+
+pub use gradwire_core::*;
