@@ -1,5 +1,10 @@
 //! The TCP backend of gradwire.
 
+#[cfg(feature = "tls")]
+mod tls;
+#[cfg(feature = "tls")]
+mod tls_connection;
+
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,6 +12,9 @@ use std::sync::Arc;
 use gradwire_core::link::{Connection, Listener, SocketConnection, SocketListener, Transport};
 use gradwire_core::{Endpoint, Runtime, async_trait};
 use socket2::{Domain, Socket, Type};
+
+#[cfg(feature = "tls")]
+pub use self::tls::Tls;
 
 /// Carries frames over TCP, at addresses such as `tcp://127.0.0.1:29500`.
 #[derive(Clone, Debug, Default)]
