@@ -1,6 +1,10 @@
 //! The repository's own commands: `cargo xtask --help`.
 
+mod conformance;
 mod shell;
+mod tally;
+mod test;
+mod tools;
 
 use std::process::ExitCode;
 
@@ -13,13 +17,16 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Runs every test.
+    /// Runs every test, the feature checks and the whole conformance matrix.
     Test,
+    /// Runs the conformance suite on each backend and runtime.
+    Conformance(conformance::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Test => shell::run(shell::cargo().args(["test", "--workspace"])),
+        Task::Test => test::run(),
+        Task::Conformance(options) => conformance::run(&options),
     };
     outcome.map_or_else(
         |error| {
