@@ -20,7 +20,8 @@ pub const MAX_SEND_BYTES: usize = 1 << 20;
 /// checks these rules, and names the one that is broken:
 ///
 /// - **T1.** A listener reports an endpoint at which it can be reached, and gives one connection for
-///   each `connect`. Connections are independent of each other, and outlive their listener.
+///   each `connect`. Connections are independent of each other. Dropping a listener may end those
+///   that it accepted.
 /// - **T2.** Every byte that is sent and flushed arrives, in either direction, whatever the sizes.
 /// - **T3.** Bytes arrive in the order in which they were sent.
 /// - **T4.** No byte arrives twice, and none is changed.
