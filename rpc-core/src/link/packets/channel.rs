@@ -7,10 +7,10 @@ use std::task::Poll;
 
 /// A packet begins with its kind, the credit that it grants and its little-endian `u16` number.
 pub(super) const HEADER_BYTES: usize = 4;
-pub(super) const MAX_DATA_BYTES: usize = 256 << 10;
+pub(super) const MAX_DATA_BYTES: usize = 512 << 10;
 
 /// How many packets of data may be sent ahead of the reader.
-pub(super) const WINDOW: u8 = 24;
+pub(super) const WINDOW: u8 = 16;
 
 const DATA: u8 = 0;
 const CREDIT: u8 = 1;
@@ -192,7 +192,7 @@ mod tests {
     #[test]
     fn a_sender_gets_one_window_ahead_of_the_reader_while_numbers_wrap() {
         let (mut sender, mut reader) = connected();
-        for _ in 0..3000 {
+        for _ in 0..5000 {
             let window: Vec<_> = std::iter::from_fn(|| data(&mut sender)).collect();
             assert_eq!(window.len(), usize::from(WINDOW));
             window.into_iter().for_each(|packet| reader.receive(packet).unwrap());
