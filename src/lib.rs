@@ -1,5 +1,26 @@
 //! gradwire.
 
+mod choices;
 pub mod runtime;
 
+pub use choices::{Backend, RuntimeKind};
+#[cfg(feature = "autograd")]
+pub use gradwire_autograd as autograd;
 pub use gradwire_core::*;
+#[cfg(feature = "nng")]
+pub use gradwire_nng as nng;
+#[cfg(feature = "shm")]
+pub use gradwire_shm as shm;
+#[cfg(feature = "tcp")]
+pub use gradwire_tcp as tcp;
+#[cfg(feature = "zmq")]
+pub use gradwire_zmq as zmq;
+
+/// Describes a worker called `name`. Add its functions, then [`join`](Builder::join) a group.
+///
+/// Unless told otherwise it runs on tokio, and uses the backend that the meeting address's scheme
+/// names, or else [`Backend::Auto`]. With the feature `candle` it has gradients, optimizers and the
+/// built-in tensor operators.
+pub fn worker(name: impl Into<String>) -> Builder {
+    Builder::new(name).defaults(choices::Usual)
+}

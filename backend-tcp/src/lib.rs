@@ -9,12 +9,17 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use gradwire_core::link::{Connection, Listener, SocketConnection, SocketListener, Transport};
+use gradwire_core::link::{
+    Connection, LinkAgent, Listener, SocketConnection, SocketListener, Transport,
+};
 use gradwire_core::{Endpoint, Runtime, async_trait};
 use socket2::{Domain, Socket, Type};
 
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;
+
+/// The agent over [`Tcp`] alone.
+pub type TcpAgent = LinkAgent<Tcp>;
 
 /// Carries frames over TCP, at addresses such as `tcp://127.0.0.1:29500`.
 #[derive(Clone, Debug, Default)]

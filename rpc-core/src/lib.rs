@@ -2,6 +2,8 @@
 
 mod kernel;
 pub mod link;
+mod services;
+mod worker;
 
 pub use async_trait::async_trait;
 pub use kernel::address::{Address, Endpoint};
@@ -16,3 +18,13 @@ pub use kernel::message::{HeaderId, Headers, Kind, Message};
 pub use kernel::runtime::{BoxFuture, Readiness, Runtime};
 pub use kernel::scope::Ambient;
 pub use kernel::settings::{Key, Limits};
+pub use services::calls::destination::{Destination, Target};
+pub use services::calls::function::RemoteFn;
+pub use services::calls::handler::Call;
+pub use services::extension::{CallForm, CallInfo, Extension, ReplyHook};
+pub use services::group::description::{Group, LocalMeeting, MeetingPoint};
+pub use services::group::events::{GroupEvent, GroupEvents};
+pub use services::references::{RRef, RefId};
+pub use services::snapshot::{OpenCall, Snapshot, Traffic};
+pub use services::wire::{self, Wire};
+pub use worker::{Builder, Defaults, Worker};

@@ -73,7 +73,12 @@ impl Runtime for Tokio {
 
     fn watch(&self, source: Arc<dyn AsFd + Send + Sync>) -> io::Result<Box<dyn Readiness>> {
         let _entered = self.handle.enter();
-        Ok(Box::new(Watched(AsyncFd::new(Source(source))?)))
+        let source = Source { descriptor: source.as_fd().as_raw_fd(), _owner: source };
+        #[allow(
+            deprecated,
+            reason = "`Source` keeps one descriptor open, which is all that it asks"
+        )]
+        Ok(Box::new(Watched(AsyncFd::new(source)?)))
     }
 
     fn wake_when_idle(&self, waker: &Waker) {
@@ -84,11 +89,14 @@ impl Runtime for Tokio {
     }
 }
 
-struct Source(Arc<dyn AsFd + Send + Sync>);
+struct Source {
+    descriptor: RawFd,
+    _owner: Arc<dyn AsFd + Send + Sync>,
+}
 
 impl AsRawFd for Source {
     fn as_raw_fd(&self) -> RawFd {
-        self.0.as_fd().as_raw_fd()
+        self.descriptor
     }
 }
 

@@ -52,6 +52,10 @@ impl Address {
         Self { scheme: Some(scheme.to_owned()), place }
     }
 
+    pub(crate) fn any_loopback_port() -> Self {
+        Self { scheme: None, place: Place::Network { host: "127.0.0.1".to_owned(), port: 0 } }
+    }
+
     /// The transport that it asks for, if any.
     pub fn scheme(&self) -> Option<&str> {
         self.scheme.as_deref()

@@ -34,7 +34,8 @@ use super::settings::{Key, Limits};
 ///   and the callback's future is never polled inside [`send`](Self::send).
 #[async_trait]
 pub trait RpcAgent: Send + Sync + 'static {
-    /// Starts to listen, and says where. It is called once, before anything else.
+    /// Starts to listen, and says where, beginning with the addresses of [`AgentConfig::listen`] as
+    /// they were bound. It is called once, before anything else.
     ///
     /// If the future is dropped or fails, [`stop`](Self::stop) follows.
     async fn start(

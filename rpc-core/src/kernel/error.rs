@@ -181,6 +181,12 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
+    pub(crate) fn would_stall_executor() -> Self {
+        Self::invalid(
+            "blocking on a call would stall the executor: await it, or use `serve_blocking`",
+        )
+    }
+
     pub(crate) fn not_running(worker: &WorkerInfo) -> Self {
         Self::new(ErrorKind::NotRunning, format!("worker {worker} is not running"))
     }

@@ -64,9 +64,7 @@ impl<T> RpcFuture<T> {
     pub fn wait(self) -> Result<T> {
         let frame = Frame::current();
         if frame.on_executor {
-            return Err(Error::invalid(
-                "blocking on a call would stall the executor: await it, or use `serve_blocking`",
-            ));
+            return Err(Error::would_stall_executor());
         }
         block_until(frame.deadline, self).unwrap_or_else(|| {
             let message = "timed out: the request that was waiting for this reached its deadline";
@@ -215,6 +213,19 @@ fn block_until<T>(deadline: Option<Instant>, future: impl Future<Output = T>) ->
             }
         }
     }
+}
+
+/// Lets other tasks run.
+pub(crate) async fn yield_once() {
+    let mut yielded = false;
+    std::future::poll_fn(|cx| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 enum Slot<T> {

@@ -6,6 +6,7 @@ pub(crate) mod buffer;
 pub(crate) mod error;
 pub(crate) mod future;
 pub(crate) mod identity;
+pub(crate) mod latch;
 pub(crate) mod message;
 mod pages;
 pub(crate) mod pool;

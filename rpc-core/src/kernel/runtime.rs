@@ -89,10 +89,10 @@ impl Drop for Ticker {
     }
 }
 
-/// The moment `timeout` from now. One too far off to represent is as good as none.
-pub(crate) fn deadline_after(runtime: &dyn Runtime, timeout: Option<Duration>) -> Option<Instant> {
+/// The moment `timeout` after `now`. One too far off to represent is as good as none.
+pub(crate) fn deadline_after(now: Instant, timeout: Option<Duration>) -> Option<Instant> {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
-    timeout.filter(|timeout| *timeout < CENTURY).map(|timeout| runtime.now() + timeout)
+    timeout.filter(|timeout| *timeout < CENTURY).map(|timeout| now + timeout)
 }
 
 /// Runs `future` until `deadline`, and gives `None` if that came first.

@@ -1,0 +1,298 @@
+//! One link: a session, the connection that carries it, and the handlers that it has started.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use event_listener::Event;
+use futures_util::FutureExt;
+use futures_util::future::{AbortHandle, Abortable};
+use parking_lot::Mutex;
+
+use super::driver::Driver;
+use super::hub::Hub;
+use super::peer::{Ending, Peer};
+use super::pump::{Io, Reading};
+use super::vital::Signal;
+use crate::kernel::agent::{Canceller, Completion, Request, RequestCallback};
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::latch::Latch;
+use crate::kernel::message::Message;
+use crate::link::Connection;
+use crate::link::protocol::{Effect, Session};
+
+const HEARTBEATS_PER_SILENCE_LIMIT: u32 = 10;
+
+pub(super) struct Link {
+    pub(super) hub: Arc<Hub>,
+    pub(super) peer: Arc<Peer>,
+    pub(super) was_dialled: bool,
+    pub(super) closed: Latch<()>,
+    callback: Arc<dyn RequestCallback>,
+    /// Whoever holds `io` may take `session`, but not the other way round.
+    pub(super) io: Mutex<Option<Io>>,
+    pub(super) session: Mutex<Session>,
+    is_open: AtomicBool,
+    relieved: Event,
+    pulse: Mutex<Pulse>,
+    pub(super) heard: AtomicBool,
+
+    pub(super) signal: Arc<Signal>,
+    /// Wakes the driver. The connection is always polled with this, whoever polls it.
+    pub(super) waker: Waker,
+    /// When the driver's timer will fire. Take it inside `session`.
+    pub(super) timer: Mutex<Option<Instant>>,
+    /// Whether the driver is sure to run again without being woken.
+    pub(super) is_polling: AtomicBool,
+    /// Whether someone else has written since the driver last ran, so that an answer is due.
+    pub(super) has_written: AtomicBool,
+}
+
+struct Pulse {
+    silent_for: Duration,
+    since_heartbeat: Duration,
+    heartbeat_interval: Duration,
+}
+
+/// What came of carrying effects out.
+#[derive(Default)]
+pub(super) struct Handoffs {
+    pub(super) spawned: bool,
+    pub(super) completed: bool,
+}
+
+impl Link {
+    pub(super) fn new(
+        hub: &Arc<Hub>,
+        peer: &Arc<Peer>,
+        was_dialled: bool,
+        silent_for: Duration,
+    ) -> Result<Arc<Self>> {
+        let signal = Arc::new(Signal::default());
+        Ok(Arc::new(Self {
+            callback: hub.callback()?,
+            hub: hub.clone(),
+            peer: peer.clone(),
+            was_dialled,
+            closed: Latch::default(),
+            io: Mutex::new(None),
+            session: Mutex::new(Session::new(hub.budgets.clone())),
+            is_open: AtomicBool::new(false),
+            relieved: Event::new(),
+            pulse: Mutex::new(Pulse {
+                silent_for,
+                since_heartbeat: Duration::ZERO,
+                heartbeat_interval: Duration::MAX,
+            }),
+            heard: AtomicBool::new(false),
+            waker: signal.clone().into(),
+            signal,
+            timer: Mutex::new(None),
+            is_polling: AtomicBool::new(false),
+            has_written: AtomicBool::new(false),
+        }))
+    }
+
+    pub(super) fn spawn_driver(self: &Arc<Self>) {
+        self.hub.runtime().spawn(Box::pin(Driver::new(self.clone())));
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.is_open.load(Acquire)
+    }
+
+    pub(super) fn is_to_self(&self) -> bool {
+        self.peer.contact.worker.incarnation() == self.hub.config.worker.incarnation()
+    }
+
+    pub(super) fn open(
+        &self,
+        connection: Box<dyn Connection>,
+        peers_credit: usize,
+        peers_silence_limit: Duration,
+    ) {
+        let strictest = peers_silence_limit.min(self.hub.config.silence_limit);
+        self.pulse.lock().heartbeat_interval = strictest / HEARTBEATS_PER_SILENCE_LIMIT;
+        self.heard.store(true, Relaxed);
+        *self.io.lock() = Some(Io::new(connection, self.hub.config.limits));
+        self.session.lock().open(peers_credit);
+        self.is_open.store(true, Release);
+        self.relieved.notify(usize::MAX);
+        self.waker.wake_by_ref();
+        self.release_connection_if_closed();
+    }
+
+    pub(super) fn call(self: Arc<Self>, request: Request, completion: Completion) -> Canceller {
+        let (deadline, mut session) = (request.deadline, self.session.lock());
+        let id = match session.call(request, completion) {
+            Ok(id) => id,
+            Err((completion, error)) => {
+                drop(session);
+                completion.complete(Err(error));
+                return Canceller::default();
+            }
+        };
+        let is_earliest = |deadline| self.timer.lock().is_none_or(|timer| deadline < timer);
+        let (write_now, needs_driver) = (session.is_calm(), deadline.is_some_and(is_earliest));
+        drop(session);
+        self.send_queued(write_now, needs_driver);
+        Canceller::new(move || {
+            let mut effects = vec![Effect::Relieve];
+            self.session.lock().give_up(
+                id,
+                &Error::new(ErrorKind::Cancelled, "cancelled"),
+                &mut effects,
+            );
+            self.waker.wake_by_ref();
+            self.perform(effects, false);
+        })
+    }
+
+    /// Writes from this thread if that is cheap, which spares a hop, and else leaves it to the driver.
+    fn send_queued(&self, write_now: bool, needs_driver: bool) {
+        let is_written = write_now && self.try_write();
+        self.has_written.store(true, SeqCst);
+        let should_start_polling =
+            !self.hub.config.polling.is_zero() && !self.is_polling.load(SeqCst);
+        if !is_written || needs_driver || should_start_polling {
+            self.waker.wake_by_ref();
+        }
+    }
+
+    pub(super) async fn room(&self) {
+        while !self.session.lock().has_room() {
+            let relieved = self.relieved.listen();
+            if !self.session.lock().has_room() {
+                relieved.await;
+            }
+        }
+    }
+
+    /// `inline` says whether this thread is an executor's, with no request's scope around it.
+    pub(super) fn perform(self: &Arc<Self>, effects: Vec<Effect>, inline: bool) -> Handoffs {
+        let mut handoffs = Handoffs::default();
+        for effect in effects {
+            match effect {
+                Effect::Start { id, request } => {
+                    handoffs.spawned |= self.start_handler(id, request, inline)
+                }
+                Effect::Complete(completion, outcome) => {
+                    handoffs.completed = true;
+                    completion.complete(outcome);
+                }
+                Effect::Abort(handler) => handler.abort(),
+                Effect::Relieve => _ = self.relieved.notify(usize::MAX),
+                Effect::PeerLeaves(cause) => self.close(Ending::Goodbye(cause)),
+            }
+        }
+        self.hub.budgets.wake_starved();
+        handoffs
+    }
+
+    /// Says whether the handler needed a task.
+    fn start_handler(self: &Arc<Self>, id: u64, request: Message, inline: bool) -> bool {
+        let link = self.clone();
+        let mut handler = Box::pin(async move {
+            let processing =
+                AssertUnwindSafe(link.callback.process(&link.peer.contact.worker, request));
+            let reply = processing
+                .catch_unwind()
+                .await
+                .map_err(|panic| Error::from_panic(&*panic).with_may_have_run(true))??;
+            link.hub.config.limits.check(&reply).map_err(|error| error.with_may_have_run(true))?;
+            Ok(reply)
+        });
+        if inline
+            && let Poll::Ready(outcome) =
+                handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        {
+            self.session.lock().reply(id, outcome);
+            return false;
+        }
+        let (abort, aborted) = AbortHandle::new_pair();
+        if !self.session.lock().attach(id, abort) {
+            return false;
+        }
+        let link = self.clone();
+        self.hub.runtime().spawn(Box::pin(async move {
+            let Ok(outcome) = Abortable::new(handler, aborted).await else { return };
+            let mut session = link.session.lock();
+            session.reply(id, outcome);
+            let (write_now, needs_driver) = (session.is_calm(), session.has_waiting_requests());
+            drop(session);
+            link.send_queued(write_now, needs_driver);
+            link.hub.budgets.wake_starved();
+        }));
+        true
+    }
+
+    pub(super) fn expire(self: &Arc<Self>, now: Instant) {
+        let mut effects = Vec::new();
+        self.session.lock().expire(now, &mut effects);
+        if !effects.is_empty() {
+            self.waker.wake_by_ref();
+            self.perform(effects, false);
+        }
+    }
+
+    /// Does on the watch's thread what cannot wait for an executor that may be busy.
+    pub(super) fn tick(self: &Arc<Self>, elapsed: Duration) {
+        let mut pulse = self.pulse.lock();
+        pulse.since_heartbeat += elapsed;
+        if pulse.since_heartbeat >= pulse.heartbeat_interval && !self.is_to_self() {
+            pulse.since_heartbeat = Duration::ZERO;
+            self.session.lock().heartbeat();
+        }
+        drop(pulse);
+        self.expire(self.hub.runtime().now());
+        if self.pump(Reading::Rescue).needs_another_turn {
+            self.waker.wake_by_ref();
+        }
+        let (limit, mut pulse) = (self.hub.config.silence_limit, self.pulse.lock());
+        let is_alive = self.heard.swap(false, Relaxed) || self.is_to_self();
+        pulse.silent_for = if is_alive { Duration::ZERO } else { pulse.silent_for + elapsed };
+        if pulse.silent_for >= limit {
+            drop(pulse);
+            self.close(Ending::Dead(format!("it has been silent for {limit:?}")));
+        }
+    }
+
+    pub(super) fn drain(&self, cause: Option<Error>) {
+        self.session.lock().drain(cause);
+        self.send_queued(true, true);
+    }
+
+    pub(super) fn close(self: &Arc<Self>, ending: Ending) {
+        let Some(aftermath) = self.peer.detach(&self.hub, self, ending) else { return };
+        let mut effects = Vec::new();
+        self.session.lock().close(&aftermath.error, &mut effects);
+        self.closed.set(());
+        self.release_connection_if_closed();
+        self.waker.wake_by_ref();
+        if aftermath.redial {
+            let silent_for = if self.heard.load(Relaxed) {
+                Duration::ZERO
+            } else {
+                self.pulse.lock().silent_for
+            };
+            // It fails only if the peer is gone by now, or this worker has stopped.
+            let _ = self.peer.link_silent_for(&self.hub, silent_for);
+        }
+        // Before the calls fail, so that their callers find the peer gone already.
+        if let Some(departure) = aftermath.departure {
+            self.hub.report_gone(&self.peer.contact.worker, departure);
+        }
+        aftermath.others_to_close.iter().for_each(|other| other.close(Ending::Stopped));
+        self.perform(effects, false);
+    }
+
+    /// If someone is using the connection just now, they call this again when they are done.
+    pub(super) fn release_connection_if_closed(&self) {
+        if self.closed.get().is_some() {
+            let connection = self.io.try_lock().and_then(|mut io| io.take());
+            drop(connection);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The agent that drives the protocol over any transports.
+
+mod accept;
+mod dial;
+mod driver;
+mod hub;
+mod link;
+mod listen;
+mod peer;
+mod pump;
+mod vital;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, OnceLock};
+
+use async_trait::async_trait;
+
+use self::hub::Hub;
+use super::Transport;
+use crate::kernel::address::Address;
+use crate::kernel::agent::{
+    AgentConfig, Canceller, Completion, Request, RequestCallback, RpcAgent,
+};
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::identity::{Contact, WorkerInfo};
+
+/// Turns transports into an [`RpcAgent`], by adding the handshake, ids, deadlines, cancellation,
+/// heartbeats and flow control.
+///
+/// `T` only names the transport in aliases such as `TcpAgent`, and gives them their `Default`.
+pub struct LinkAgent<T = ()> {
+    transports: Vec<Arc<dyn Transport>>,
+    hub: OnceLock<Arc<Hub>>,
+    transport_type: PhantomData<fn() -> T>,
+}
+
+impl LinkAgent {
+    /// An agent that reaches each peer over the first of `transports` that can. One that fails to
+    /// start is left out, and the reason is logged.
+    pub fn with_transports(transports: Vec<Arc<dyn Transport>>) -> Self {
+        Self { transports, hub: OnceLock::new(), transport_type: PhantomData }
+    }
+}
+
+impl<T: Transport> LinkAgent<T> {
+    /// An agent with one transport.
+    pub fn new(transport: T) -> Self {
+        Self {
+            transports: vec![Arc::new(transport)],
+            hub: OnceLock::new(),
+            transport_type: PhantomData,
+        }
+    }
+}
+
+impl<T: Transport + Default> Default for LinkAgent<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T> LinkAgent<T> {
+    fn hub(&self) -> Result<&Arc<Hub>> {
+        self.hub.get().ok_or_else(|| Error::new(ErrorKind::NotRunning, "the agent is not running"))
+    }
+}
+
+#[async_trait]
+impl<T: 'static> RpcAgent for LinkAgent<T> {
+    async fn start(
+        &self,
+        config: AgentConfig,
+        callback: Arc<dyn RequestCallback>,
+    ) -> Result<Vec<Address>> {
+        let listening = listen::start_all(&config, &self.transports).await?;
+        let addresses: Vec<_> =
+            listening.iter().map(|listening| listening.address.clone()).collect();
+        let has_started = |transport: &&Arc<dyn Transport>| {
+            addresses.iter().any(|a| a.scheme() == Some(transport.scheme()))
+        };
+        let started = self.transports.iter().filter(has_started).cloned().collect();
+        let hub = Hub::new(config, started, addresses.clone(), callback);
+        self.hub
+            .set(hub.clone())
+            .map_err(|_| Error::invalid("the agent has been started already"))?;
+        hub.start(listening.into_iter().map(|listening| listening.listener))?;
+        Ok(addresses)
+    }
+
+    async fn introduce(&self, address: &Address) -> Result<Contact> {
+        let hub = self.hub()?;
+        let contact = dial::introduce(hub, address).await?;
+        hub.peer_for(contact.clone());
+        Ok(contact)
+    }
+
+    fn add_contact(&self, contact: Contact) {
+        if let Ok(hub) = self.hub() {
+            hub.peer_for(contact);
+        }
+    }
+
+    fn send(&self, request: Request, completion: Completion) -> Canceller {
+        let link = self.hub().and_then(|hub| {
+            hub.config.limits.check(&request.message)?;
+            hub.peer(&request.to)?.link(hub)
+        });
+        match link {
+            Ok(link) => link.call(request, completion),
+            Err(error) => {
+                completion.complete(Err(error));
+                Canceller::default()
+            }
+        }
+    }
+
+    async fn ready(&self, peer: &WorkerInfo) {
+        let links = self.hub().and_then(|hub| hub.peer(peer)).map(|peer| peer.links());
+        for link in links.unwrap_or_default() {
+            link.room().await;
+        }
+    }
+
+    async fn leave(&self, cause: Option<Error>) {
+        if let Ok(hub) = self.hub() {
+            hub.leave(cause).await;
+        }
+    }
+
+    fn stop(&self) {
+        if let Ok(hub) = self.hub() {
+            hub.stop();
+        }
+    }
+}
+
+impl<T> Drop for LinkAgent<T> {
+    fn drop(&mut self) {
+        self.hub.get().inspect(|hub| hub.stop());
+    }
+}
+
+impl<T> fmt::Debug for LinkAgent<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("LinkAgent")?;
+        f.debug_list().entries(self.transports.iter().map(|transport| transport.scheme())).finish()
+    }
+}

@@ -1,0 +1,168 @@
+//! The links to one peer, and the verdict on it when they end.
+//!
+//! Either end may dial, so there can be two links. Each end sends its requests on the older, and
+//! every reply goes back the way its request came; no tie needs breaking.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::dial;
+use super::hub::Hub;
+use super::link::Link;
+use crate::kernel::agent::Departure;
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::identity::Contact;
+use crate::link::handshake::Introduction;
+use crate::link::{Connection, pipe};
+
+const SELF_PIPE_BYTES: usize = 256 << 10;
+
+pub(super) type Links = SmallVec<[Arc<Link>; 2]>;
+
+pub(super) struct Peer {
+    pub(super) contact: Contact,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    links: Links,
+    /// It has said goodbye, and is gone once its other link has delivered what it holds.
+    farewell: Option<Error>,
+    gone: Option<Error>,
+}
+
+/// Why a link ends.
+pub(super) enum Ending {
+    /// The peer may well be alive.
+    Broken(String),
+    Goodbye(Option<Error>),
+    /// The peer is silent, or refuses connections.
+    Dead(String),
+    /// This worker is stopping.
+    Stopped,
+}
+
+/// What follows from the end of a link.
+pub(super) struct Aftermath {
+    pub(super) error: Error,
+    pub(super) departure: Option<Departure>,
+    pub(super) others_to_close: Links,
+    pub(super) redial: bool,
+}
+
+impl Peer {
+    pub(super) fn new(contact: Contact) -> Arc<Self> {
+        Arc::new(Self { contact, state: Mutex::default() })
+    }
+
+    pub(super) fn links(&self) -> Links {
+        self.state.lock().links.clone()
+    }
+
+    pub(super) fn gone(&self) -> Option<Error> {
+        self.state.lock().gone.clone()
+    }
+
+    /// The link to send on. If there is none, one is made, and queues calls until it has connected.
+    pub(super) fn link(self: &Arc<Self>, hub: &Arc<Hub>) -> Result<Arc<Link>> {
+        self.link_silent_for(hub, Duration::ZERO)
+    }
+
+    pub(super) fn link_silent_for(
+        self: &Arc<Self>,
+        hub: &Arc<Hub>,
+        silence: Duration,
+    ) -> Result<Arc<Link>> {
+        let mut state = self.state.lock();
+        if let Some(link) = state.links.iter().find(|link| link.is_open()).or(state.links.first()) {
+            return Ok(link.clone());
+        }
+        if let Some(error) = &state.gone {
+            return Err(error.clone());
+        }
+        let link = Link::new(hub, self, true, silence)?;
+        let other_end =
+            link.is_to_self().then(|| Link::new(hub, self, false, silence)).transpose()?;
+        state.links.extend([link.clone()].into_iter().chain(other_end.clone()));
+        drop(state);
+        link.spawn_driver();
+        match other_end {
+            None => hub.dials.spawn(hub.runtime(), dial::connect(link.clone())),
+            Some(other_end) => {
+                other_end.spawn_driver();
+                let (credit, silence_limit) =
+                    (hub.config.limits.credit_bytes, hub.config.silence_limit);
+                for (end, connection) in [&link, &other_end].into_iter().zip(pipe(SELF_PIPE_BYTES))
+                {
+                    end.open(connection, credit, silence_limit);
+                }
+            }
+        }
+        Ok(link)
+    }
+
+    /// Takes a connection that the peer has made. It has given up any that it made before.
+    pub(super) fn adopt(
+        self: &Arc<Self>,
+        hub: &Arc<Hub>,
+        connection: Box<dyn Connection>,
+        theirs: &Introduction,
+    ) {
+        let mut state = self.state.lock();
+        let (None, Ok(link)) = (&state.gone, Link::new(hub, self, false, Duration::ZERO)) else {
+            return;
+        };
+        let earlier = state.links.iter().find(|link| !link.was_dialled).cloned();
+        state.links.push(link.clone());
+        drop(state);
+        link.spawn_driver();
+        link.open(connection, theirs.credit_bytes, theirs.silence_limit);
+        if let Some(earlier) = earlier {
+            earlier.close(Ending::Broken("the peer has connected again".to_owned()));
+        }
+        // `leave` may have gone through the links just before this one was among them.
+        if let Some(cause) = hub.leaving.get() {
+            link.drain(cause.clone());
+        }
+    }
+
+    /// Removes a link that is ending, unless someone else has.
+    pub(super) fn detach(&self, hub: &Hub, link: &Arc<Link>, ending: Ending) -> Option<Aftermath> {
+        let (peer, mut state) = (&self.contact.worker, self.state.lock());
+        let place = state.links.iter().position(|other| Arc::ptr_eq(other, link))?;
+        state.links.remove(place);
+        let lost = |message: String| Error::new(ErrorKind::Connection, message);
+        let (is_stopping, is_dead) =
+            (matches!(ending, Ending::Stopped), matches!(ending, Ending::Dead(_)));
+        let error = match ending {
+            Ending::Stopped => Error::not_running(&hub.config.worker),
+            Ending::Broken(cause) => lost(format!("the connection to {peer} was lost: {cause}")),
+            Ending::Dead(cause) => lost(format!("{peer} is dead: {cause}")),
+            Ending::Goodbye(cause) => {
+                let because =
+                    cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
+                state.farewell.insert(lost(format!("{peer} has shut down{because}"))).clone()
+            }
+        };
+        let error = state.gone.clone().or_else(|| state.farewell.clone()).unwrap_or(error);
+        let mut aftermath =
+            Aftermath { error, departure: None, others_to_close: Links::new(), redial: false };
+        if is_stopping || state.gone.is_some() || state.links.iter().any(|link| link.is_open()) {
+            return Some(aftermath);
+        }
+        if state.farewell.is_none() && !is_dead {
+            // Whether the peer takes a new connection tells whether it is alive.
+            aftermath.redial = hub.leaving.get().is_none() && !link.is_to_self();
+            return Some(aftermath);
+        }
+        let how = if state.farewell.is_some() { Departure::Left } else { Departure::Died };
+        state.gone = Some(aftermath.error.clone());
+        aftermath.departure = Some(how(aftermath.error.clone()));
+        aftermath.others_to_close = state.links.clone();
+        Some(aftermath)
+    }
+}

@@ -1,0 +1,153 @@
+//! Moves bytes between a link's session and its connection.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use super::link::{Handoffs, Link};
+use super::peer::Ending;
+use crate::kernel::settings::Limits;
+use crate::link::Connection;
+use crate::link::protocol::{Batch, Decoder, Effect};
+
+/// How much is moved in one direction before the other, and other tasks, get their turn.
+const TURN_BYTES: usize = 2 << 20;
+
+pub(super) struct Io {
+    connection: Box<dyn Connection>,
+    decoder: Decoder,
+    batch: Batch,
+    needs_flush: bool,
+    has_closed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reading {
+    /// By the driver, which will look again unprompted.
+    Polling,
+    /// By the driver, which is to be woken if there is nothing.
+    Waiting,
+    /// By the watch, on whose thread no handler may run.
+    Rescue,
+}
+
+#[derive(Default)]
+pub(super) struct Turn {
+    /// Whether something happened, in which case no wake-up has been arranged.
+    pub(super) needs_another_turn: bool,
+    pub(super) handoffs: Handoffs,
+}
+
+#[derive(Default)]
+struct Written {
+    any: bool,
+    all: bool,
+}
+
+impl Io {
+    pub(super) fn new(connection: Box<dyn Connection>, limits: Limits) -> Self {
+        Self {
+            connection,
+            decoder: Decoder::new(limits),
+            batch: Batch::default(),
+            needs_flush: false,
+            has_closed: false,
+        }
+    }
+}
+
+impl Link {
+    /// Writes and reads what can be without waiting, and acts on what has arrived.
+    pub(super) fn pump(self: &Arc<Self>, reading: Reading) -> Turn {
+        let mut guard = self.io.lock();
+        let Some(io) = guard.as_mut() else { return Turn::default() };
+        let mut effects = Vec::new();
+        let (written, read) = (self.write(io), self.read(io, reading, &mut effects));
+        drop(guard);
+        self.release_connection_if_closed();
+        self.session.lock().start_waiting(&self.waker, &mut effects);
+
+        let has_effects = !effects.is_empty();
+        let handoffs = self.perform(effects, reading != Reading::Rescue);
+        let has_moved = match (written, read) {
+            // The peer's last words may still be there to read, and the write will fail again.
+            (Err(_), Ok(true)) => true,
+            (_, Err(error)) | (Err(error), _) => {
+                self.close(Ending::Broken(error.to_string()));
+                return Turn::default();
+            }
+            (Ok(written), Ok(has_read)) => written.any || has_read,
+        };
+        if has_effects && self.session.lock().has_output() {
+            self.try_write();
+        }
+        Turn { needs_another_turn: has_moved || has_effects, handoffs }
+    }
+
+    /// Says whether all that was queued has been written. Errors are left for the driver to meet.
+    pub(super) fn try_write(&self) -> bool {
+        let written = self.io.try_lock().and_then(|mut io| self.write(io.as_mut()?).ok());
+        self.release_connection_if_closed();
+        written.is_some_and(|written| written.all)
+    }
+
+    fn write(&self, io: &mut Io) -> io::Result<Written> {
+        let (cx, mut total) = (&mut Context::from_waker(&self.waker), 0);
+        let mut has_said_goodbye = false;
+        while total < TURN_BYTES {
+            if io.batch.is_empty() {
+                has_said_goodbye = self.session.lock().fill(&mut io.batch);
+                if io.batch.is_empty() {
+                    break;
+                }
+            }
+            let sent = match io.connection.poll_send(cx, &io.batch.slices())? {
+                Poll::Ready(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Poll::Ready(sent) => sent,
+                Poll::Pending => break,
+            };
+            io.batch.advance(sent);
+            io.needs_flush = true;
+            total = total.saturating_add(sent);
+        }
+        io.needs_flush = io.needs_flush && io.connection.poll_flush(cx)?.is_pending();
+        if has_said_goodbye && !io.needs_flush && !io.has_closed {
+            io.has_closed = io.connection.poll_close(cx)?.is_ready();
+        }
+        Ok(Written {
+            any: total > 0,
+            all: total < TURN_BYTES && io.batch.is_empty() && !io.needs_flush,
+        })
+    }
+
+    /// Says whether anything was read.
+    fn read(&self, io: &mut Io, reading: Reading, effects: &mut Vec<Effect>) -> io::Result<bool> {
+        let violation = |how| io::Error::other(format!("the peer broke the protocol: {how}"));
+        let mut total = 0;
+        loop {
+            let spare = io.decoder.spare();
+            let room = spare.len();
+            let polled = match reading {
+                Reading::Polling => io.connection.try_recv(spare),
+                _ => io.connection.poll_recv(&mut Context::from_waker(&self.waker), spare),
+            };
+            let received = match polled? {
+                Poll::Ready(0) => return Err(io::Error::other("the peer closed it")),
+                Poll::Ready(received) => received.min(room),
+                Poll::Pending => return Ok(total > 0),
+            };
+            self.heard.store(true, Relaxed);
+            io.decoder.advance(received);
+            while let Some(inbound) = io.decoder.next().map_err(violation)? {
+                self.session.lock().receive(inbound, effects).map_err(violation)?;
+            }
+            total += received;
+            // The watch comes too seldom to stop early.
+            let is_done = !effects.is_empty() || !io.decoder.expects_more();
+            if total >= TURN_BYTES || (is_done && reading != Reading::Rescue) {
+                return Ok(true);
+            }
+        }
+    }
+}

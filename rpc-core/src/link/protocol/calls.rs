@@ -1,0 +1,158 @@
+//! The calls that this end has made: their deadlines, and the credit that they wait for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::Violation;
+use super::frame::{self, FrameType, Lane};
+use super::outbox::{Outbox, Progress};
+use crate::kernel::agent::{Completion, Request};
+use crate::kernel::message::Message;
+
+#[derive(Default)]
+pub(super) struct Calls {
+    last_id: u64,
+    pending: FxHashMap<u64, Pending>,
+    deadlines: BTreeSet<(Instant, u64)>,
+    lanes: [Queue; Lane::ALL.len()],
+    /// How many bytes the peer lets each lane have outstanding. Unknown until the handshake.
+    credit: Option<usize>,
+}
+
+struct Pending {
+    completion: Completion,
+    deadline: Option<Instant>,
+    lane: Lane,
+    cost: usize,
+}
+
+#[derive(Default)]
+struct Queue {
+    waiting: BTreeMap<u64, (Message, usize)>,
+    waiting_bytes: usize,
+    outstanding: usize,
+}
+
+impl Queue {
+    /// Takes credit for a request, if there is enough. One that is larger than all of it passes alone.
+    fn spend(&mut self, lane: Lane, cost: usize, credit: Option<usize>) -> bool {
+        let Some(credit) = credit else { return false };
+        if lane == Lane::Control {
+            return true;
+        }
+        let fits = self.outstanding == 0 || self.outstanding.saturating_add(cost) <= credit;
+        self.outstanding += if fits { cost } else { 0 };
+        fits
+    }
+}
+
+impl Calls {
+    pub(super) fn len(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub(super) fn ids(&self) -> Vec<u64> {
+        self.pending.keys().copied().collect()
+    }
+
+    pub(super) fn waiting_bytes(&self, lane: Lane) -> usize {
+        self.lanes[lane as usize].waiting_bytes
+    }
+
+    pub(super) fn first_deadline(&self) -> Option<(Instant, u64)> {
+        self.deadlines.first().copied()
+    }
+
+    pub(super) fn start(
+        &mut self,
+        request: Request,
+        lane: Lane,
+        completion: Completion,
+        outbox: &mut Outbox,
+    ) -> u64 {
+        let Request { message, deadline, .. } = request;
+        self.last_id += 1;
+        let (id, cost, queue) =
+            (self.last_id, frame::cost(frame::wire_size(&message)), &mut self.lanes[lane as usize]);
+        self.pending.insert(id, Pending { completion, deadline, lane, cost });
+        self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
+        if queue.waiting.is_empty() && queue.spend(lane, cost, self.credit) {
+            outbox.message(FrameType::Request, id, lane, message);
+        } else {
+            queue.waiting.insert(id, (message, cost));
+            queue.waiting_bytes += cost;
+        }
+        id
+    }
+
+    pub(super) fn open(&mut self, credit: usize, outbox: &mut Outbox) {
+        self.credit = Some(credit);
+        Lane::ALL.into_iter().for_each(|lane| self.send_waiting(lane, outbox));
+    }
+
+    pub(super) fn refund(
+        &mut self,
+        lane: Lane,
+        bytes: u64,
+        outbox: &mut Outbox,
+    ) -> Result<(), Violation> {
+        let queue = &mut self.lanes[lane as usize];
+        let left =
+            usize::try_from(bytes).ok().and_then(|bytes| queue.outstanding.checked_sub(bytes));
+        queue.outstanding = left.ok_or("more credit came back than was spent")?;
+        self.send_waiting(lane, outbox);
+        Ok(())
+    }
+
+    fn send_waiting(&mut self, lane: Lane, outbox: &mut Outbox) {
+        let queue = &mut self.lanes[lane as usize];
+        while let Some(cost) = queue.waiting.first_key_value().map(|(_, (_, cost))| *cost)
+            && queue.spend(lane, cost, self.credit)
+            && let Some((id, (message, _))) = queue.waiting.pop_first()
+        {
+            queue.waiting_bytes -= cost;
+            outbox.message(FrameType::Request, id, lane, message);
+        }
+    }
+
+    /// Ends a call that has been answered. There is none if it was given up meanwhile.
+    pub(super) fn answered(&mut self, id: u64) -> Option<Completion> {
+        self.remove(id).map(|pending| pending.completion)
+    }
+
+    /// Ends a call unanswered, tells the callee if need be, and says whether it may have run.
+    pub(super) fn give_up(&mut self, id: u64, outbox: &mut Outbox) -> Option<(Completion, bool)> {
+        let Pending { completion, lane, cost, .. } = self.remove(id)?;
+        let queue = &mut self.lanes[lane as usize];
+        let progress = if queue.waiting.remove(&id).is_some() {
+            queue.waiting_bytes -= cost;
+            Progress::Unsent
+        } else {
+            let progress = outbox.withdraw_request(id, lane);
+            if progress == Progress::Unsent {
+                queue.outstanding = queue.outstanding.saturating_sub(cost);
+            }
+            progress
+        };
+        match progress {
+            Progress::Unsent => self.send_waiting(lane, outbox),
+            Progress::PartlySent | Progress::Sent => outbox.notice(FrameType::Cancel, id, lane),
+        }
+        Some((completion, progress == Progress::Sent))
+    }
+
+    /// Lets nothing more leave the queues.
+    pub(super) fn withhold_credit(&mut self) {
+        self.credit = None;
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Pending> {
+        let pending = self.pending.remove(&id)?;
+        if let Some(deadline) = pending.deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
+        Some(pending)
+    }
+}

@@ -1,0 +1,168 @@
+//! What is cleared to be sent, and in which order it goes.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::batch::Batch;
+use super::frame::{self, FrameHeader, FrameType, INLINE_BYTES, Lane, Stream};
+use crate::kernel::buffer::Buffer;
+use crate::kernel::error::Error;
+use crate::kernel::message::Message;
+
+/// The most that a small message can find ahead of it, besides what the transport has buffered.
+const CHUNK_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// Whole frames. They go ahead of every chunk.
+    frames: Vec<u8>,
+    streams: [VecDeque<Transfer>; Stream::ALL.len()],
+    next_turn: usize,
+    /// The large replies that are waiting, by the lane of their request.
+    replies: [Backlog; Lane::ALL.len()],
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Backlog {
+    pub(super) messages: usize,
+    pub(super) bytes: usize,
+}
+
+struct Transfer {
+    header: FrameHeader,
+    size: usize,
+    /// Taken when the transfer begins.
+    description: Option<Vec<u8>>,
+    content: VecDeque<Bytes>,
+    remaining: usize,
+}
+
+/// How far a request had got when it was withdrawn.
+#[derive(PartialEq, Eq)]
+pub(super) enum Progress {
+    Unsent,
+    PartlySent,
+    Sent,
+}
+
+impl Outbox {
+    pub(super) fn is_empty(&self) -> bool {
+        self.frames.is_empty() && self.streams.iter().all(VecDeque::is_empty)
+    }
+
+    pub(super) fn frame_bytes(&self) -> usize {
+        self.frames.len()
+    }
+
+    pub(super) fn replies(&self, lane: Lane) -> Backlog {
+        self.replies[lane as usize]
+    }
+
+    pub(super) fn notice(&mut self, frame_type: FrameType, id: u64, lane: Lane) {
+        FrameHeader { lane, ..FrameHeader::new(frame_type, id, 0) }.write(&mut self.frames);
+    }
+
+    pub(super) fn error(&mut self, frame_type: FrameType, id: u64, error: &Error) {
+        let mut body = Vec::new();
+        // It is made of strings and numbers, and goes to memory.
+        let _ = ciborium::into_writer(error, &mut body);
+        FrameHeader::new(frame_type, id, body.len()).write(&mut self.frames);
+        self.frames.extend_from_slice(&body);
+    }
+
+    /// Queues a request in `lane`, or the reply to one.
+    pub(super) fn message(&mut self, frame_type: FrameType, id: u64, lane: Lane, message: Message) {
+        let size = frame::wire_size(&message);
+        let header = FrameHeader { lane, ..FrameHeader::new(frame_type, id, size) };
+        if size <= INLINE_BYTES {
+            header.write(&mut self.frames);
+            frame::write_description(&message, &mut self.frames);
+            self.frames.extend_from_slice(&message.payload);
+            message
+                .buffers
+                .iter()
+                .for_each(|buffer| self.frames.extend_from_slice(buffer.as_bytes()));
+            return;
+        }
+        let mut stream = lane.stream();
+        if frame_type == FrameType::Reply {
+            stream = Stream::Urgent;
+            self.replies[lane as usize].messages += 1;
+            self.replies[lane as usize].bytes += size;
+        }
+        let mut description = Vec::new();
+        frame::write_description(&message, &mut description);
+        let buffers = message.buffers.into_iter().map(Buffer::into_bytes);
+        self.streams[stream as usize].push_back(Transfer {
+            header: FrameHeader { stream: Some(stream), body_length: description.len(), ..header },
+            size,
+            remaining: size - description.len(),
+            description: Some(description),
+            content: std::iter::once(message.payload.into()).chain(buffers).collect(),
+        });
+    }
+
+    pub(super) fn withdraw_request(&mut self, id: u64, lane: Lane) -> Progress {
+        if !lane.is_large() && lane != Lane::Control {
+            return Progress::Sent;
+        }
+        let stream = &mut self.streams[lane.stream() as usize];
+        let is_it = |transfer: &Transfer| {
+            transfer.header.id == id && transfer.header.frame_type == FrameType::Request
+        };
+        match stream.iter().position(is_it).and_then(|place| stream.remove(place)) {
+            Some(Transfer { description: Some(_), .. }) => Progress::Unsent,
+            Some(_) => Progress::PartlySent,
+            None => Progress::Sent,
+        }
+    }
+
+    /// Fills an empty batch with all whole frames and about one chunk.
+    pub(super) fn fill(&mut self, batch: &mut Batch) {
+        batch.restart(&mut self.frames);
+        let mut filled = 0;
+        while filled < CHUNK_BYTES && self.streams.iter().any(|stream| !stream.is_empty()) {
+            self.next_turn = (self.next_turn + 1) % self.streams.len();
+            let stream = &mut self.streams[self.next_turn];
+            let Some(transfer) = stream.front_mut() else { continue };
+            filled += transfer.next_chunk(batch);
+            if let Some(done) = stream.pop_front_if(|transfer| transfer.remaining == 0)
+                && done.header.frame_type == FrameType::Reply
+            {
+                self.replies[done.header.lane as usize].messages -= 1;
+                self.replies[done.header.lane as usize].bytes -= done.size;
+            }
+        }
+    }
+}
+
+impl Transfer {
+    fn next_chunk(&mut self, batch: &mut Batch) -> usize {
+        let mut added = 0;
+        if let Some(description) = self.description.take() {
+            added += description.len();
+            batch.append(|out| self.header.write(out));
+            batch.append_bytes(description.into());
+        }
+        // A short tail, such as a tensor's size leaves after its payload, is not worth a write of its own.
+        let length =
+            if self.remaining <= CHUNK_BYTES + INLINE_BYTES { self.remaining } else { CHUNK_BYTES };
+        if length > 0 {
+            let header =
+                FrameHeader { frame_type: FrameType::Chunk, body_length: length, ..self.header };
+            batch.append(|out| header.write(out));
+        }
+        let mut wanted = length;
+        while wanted > 0
+            && let Some(bytes) = self.content.front_mut()
+        {
+            let piece = bytes.split_to(wanted.min(bytes.len()));
+            wanted -= piece.len();
+            batch.append_bytes(piece);
+            self.content.pop_front_if(|bytes| bytes.is_empty());
+        }
+        self.remaining -= length;
+        added + length
+    }
+}

@@ -1,0 +1,246 @@
+//! Both directions of one link, from before its handshake until it has closed.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use futures_util::future::AbortHandle;
+
+use super::Violation;
+use super::batch::Batch;
+use super::budget::Budgets;
+use super::calls::Calls;
+use super::decoder::Inbound;
+use super::frame::{self, FrameType, Lane};
+use super::outbox::Outbox;
+use super::serving::Serving;
+use crate::kernel::agent::{Completion, Request};
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::message::Message;
+use crate::kernel::settings::Limits;
+
+/// With more calls than this under way, more will follow, and writes are left to be coalesced.
+const FEW_CALLS: usize = 4;
+
+/// Something to do once the session's lock has been released.
+pub(in crate::link) enum Effect {
+    Start {
+        id: u64,
+        request: Message,
+    },
+    Complete(Completion, Result<Message>),
+    Abort(AbortHandle),
+    /// There may be room in the queues again.
+    Relieve,
+    PeerLeaves(Option<Error>),
+}
+
+pub(in crate::link) struct Session {
+    limits: Limits,
+    calls: Calls,
+    serving: Serving,
+    outbox: Outbox,
+    phase: Phase,
+}
+
+enum Phase {
+    Working,
+    /// Waiting for control requests to be answered and for the outbox to empty.
+    Draining(Option<Error>),
+    SaidGoodbye,
+    Closed(Error),
+}
+
+impl Session {
+    pub(in crate::link) fn new(budgets: Arc<Budgets>) -> Self {
+        let (limits, serving) = (budgets.limits, Serving::new(budgets));
+        Self {
+            limits,
+            calls: Calls::default(),
+            serving,
+            outbox: Outbox::default(),
+            phase: Phase::Working,
+        }
+    }
+
+    pub(in crate::link) fn open(&mut self, peers_credit: usize) {
+        if !matches!(self.phase, Phase::Closed(_)) {
+            self.calls.open(peers_credit, &mut self.outbox);
+        }
+    }
+
+    /// Whether so little is going on that what is queued should be written at once.
+    pub(in crate::link) fn is_calm(&self) -> bool {
+        self.calls.len() + self.serving.len() <= FEW_CALLS
+    }
+
+    pub(in crate::link) fn is_idle(&self) -> bool {
+        self.calls.len() + self.serving.len() == 0
+    }
+
+    pub(in crate::link) fn has_output(&self) -> bool {
+        !self.outbox.is_empty() || matches!(self.phase, Phase::Draining(_))
+    }
+
+    pub(in crate::link) fn has_waiting_requests(&self) -> bool {
+        self.serving.has_waiting()
+    }
+
+    pub(in crate::link) fn has_room(&self) -> bool {
+        let mark = self.limits.credit_bytes.min(self.limits.queue_bytes / 2);
+        Lane::ALL.into_iter().all(|lane| self.calls.waiting_bytes(lane) <= mark)
+    }
+
+    pub(in crate::link) fn first_deadline(&self) -> Option<Instant> {
+        self.calls.first_deadline().map(|(deadline, _)| deadline)
+    }
+
+    /// Queues a request that is within the limits, and gives its id.
+    pub(in crate::link) fn call(
+        &mut self,
+        request: Request,
+        completion: Completion,
+    ) -> Result<u64, (Completion, Error)> {
+        if let Phase::Closed(error) = &self.phase {
+            return Err((completion, error.clone()));
+        }
+        let lane = Lane::of(request.priority, frame::wire_size(&request.message));
+        let limit = self.limits.queue_bytes;
+        if self.calls.waiting_bytes(lane) >= limit && lane != Lane::Control && !request.patient {
+            let message = format!(
+                "overloaded: `Limits::queue_bytes` ({limit}) are queued; await `ready` between calls"
+            );
+            return Err((completion, Error::new(ErrorKind::Overloaded, message)));
+        }
+        Ok(self.calls.start(request, lane, completion, &mut self.outbox))
+    }
+
+    pub(in crate::link) fn give_up(&mut self, id: u64, why: &Error, effects: &mut Vec<Effect>) {
+        if let Some((completion, may_have_run)) = self.calls.give_up(id, &mut self.outbox) {
+            effects.push(Effect::Complete(
+                completion,
+                Err(why.clone().with_may_have_run(may_have_run)),
+            ));
+        }
+    }
+
+    pub(in crate::link) fn expire(&mut self, now: Instant, effects: &mut Vec<Effect>) {
+        while let Some((_, id)) =
+            self.calls.first_deadline().filter(|(deadline, _)| *deadline <= now)
+        {
+            self.give_up(id, &Error::new(ErrorKind::Timeout, "timed out"), effects);
+            effects.push(Effect::Relieve);
+        }
+    }
+
+    pub(in crate::link) fn receive(
+        &mut self,
+        inbound: Inbound,
+        effects: &mut Vec<Effect>,
+    ) -> Result<(), Violation> {
+        if matches!(self.phase, Phase::Closed(_)) {
+            return Ok(());
+        }
+        let outbox = &mut self.outbox;
+        match inbound {
+            Inbound::Announced { lane, cost } => self.serving.charge(lane, cost)?,
+            Inbound::Abandoned { lane, cost } => self.serving.refund(lane, cost, outbox),
+            Inbound::Request { id, lane, cost, was_announced, message } => {
+                if !was_announced {
+                    self.serving.charge(lane, cost)?;
+                }
+                effects.extend(self.serving.receive((id, lane, cost), message, outbox));
+            }
+            Inbound::Reply { id, outcome } => {
+                effects.extend(
+                    self.calls.answered(id).map(|completion| Effect::Complete(completion, outcome)),
+                );
+            }
+            Inbound::Cancel { id } => {
+                effects.extend(
+                    self.serving
+                        .end(id, outbox)
+                        .and_then(|(_, handler)| handler)
+                        .map(Effect::Abort),
+                );
+            }
+            Inbound::Credit { lane, bytes } => {
+                self.calls.refund(lane, bytes, outbox)?;
+                effects.push(Effect::Relieve);
+            }
+            Inbound::Goodbye { cause } => effects.push(Effect::PeerLeaves(cause)),
+        }
+        Ok(())
+    }
+
+    pub(in crate::link) fn start_waiting(&mut self, waker: &Waker, effects: &mut Vec<Effect>) {
+        if self.serving.has_waiting() {
+            self.serving.start_waiting(waker, &mut self.outbox, effects);
+        }
+    }
+
+    pub(in crate::link) fn attach(&mut self, id: u64, handler: AbortHandle) -> bool {
+        self.serving.attach(id, handler)
+    }
+
+    /// Queues a reply that is within the limits, unless its request has been cancelled.
+    pub(in crate::link) fn reply(&mut self, id: u64, outcome: Result<Message>) {
+        match (self.serving.end(id, &mut self.outbox), outcome) {
+            (Some((lane, _)), Ok(reply)) => self.outbox.message(FrameType::Reply, id, lane, reply),
+            (Some(_), Err(error)) => self.outbox.error(FrameType::Failure, id, &error),
+            (None, _) => {}
+        }
+    }
+
+    pub(in crate::link) fn heartbeat(&mut self) {
+        if self.outbox.is_empty() {
+            self.outbox.notice(FrameType::Heartbeat, 0, Lane::Control);
+        }
+    }
+
+    pub(in crate::link) fn drain(&mut self, cause: Option<Error>) {
+        if matches!(self.phase, Phase::Working) {
+            self.phase = Phase::Draining(cause);
+        }
+    }
+
+    /// Fills an empty batch. Says whether the goodbye has gone out, after which nothing does.
+    pub(in crate::link) fn fill(&mut self, batch: &mut Batch) -> bool {
+        match &self.phase {
+            Phase::SaidGoodbye => {
+                self.outbox = Outbox::default();
+                return true;
+            }
+            Phase::Draining(cause)
+                if self.outbox.is_empty() && !self.serving.is_running_control() =>
+            {
+                match cause {
+                    Some(cause) => self.outbox.error(FrameType::Goodbye, 0, cause),
+                    None => self.outbox.notice(FrameType::Goodbye, 0, Lane::Control),
+                }
+                self.phase = Phase::SaidGoodbye;
+            }
+            _ if self.outbox.is_empty() => return false,
+            _ => {}
+        }
+        self.outbox.fill(batch);
+        false
+    }
+
+    /// Fails every call with `why`, and stops every handler.
+    pub(in crate::link) fn close(&mut self, why: &Error, effects: &mut Vec<Effect>) {
+        self.phase = Phase::Closed(why.clone());
+        self.calls.withhold_credit();
+        for id in self.serving.ids() {
+            effects.extend(
+                self.serving
+                    .end(id, &mut self.outbox)
+                    .and_then(|(_, handler)| handler)
+                    .map(Effect::Abort),
+            );
+        }
+        self.calls.ids().into_iter().for_each(|id| self.give_up(id, why, effects));
+        self.outbox = Outbox::default();
+        effects.push(Effect::Relieve);
+    }
+}

@@ -1,0 +1,108 @@
+//! The ways of saying whom to call, and for how long.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::kernel::error::Result;
+use crate::kernel::identity::WorkerInfo;
+use crate::services::ledger::Ledger;
+use crate::services::node::Node;
+
+/// A callee: a name, a rank, a [`WorkerInfo`], or a reference, which stands for its owner.
+pub trait Destination {
+    /// The callee, with the worker's default timeout.
+    fn target(&self) -> Target<'_>;
+
+    /// The callee, with a timeout for this call in place of the default.
+    fn within(&self, timeout: Duration) -> Target<'_> {
+        self.target().with_timeout(Some(timeout))
+    }
+
+    /// The callee, with no timeout. The call still ends if the callee dies.
+    fn without_timeout(&self) -> Target<'_> {
+        self.target().with_timeout(None)
+    }
+}
+
+/// A callee and a choice of timeout, made by a [`Destination`].
+#[derive(Clone, Copy, Debug)]
+pub struct Target<'a> {
+    who: Who<'a>,
+    timeout: Timeout,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Who<'a> {
+    Named(&'a str),
+    Ranked(u32),
+    Described(&'a WorkerInfo),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Timeout {
+    Default,
+    Chosen(Option<Duration>),
+}
+
+impl<'a> Target<'a> {
+    fn new(who: Who<'a>) -> Self {
+        Self { who, timeout: Timeout::Default }
+    }
+
+    /// The same callee with `timeout`, or with none.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Option<Duration>) -> Self {
+        Self { timeout: Timeout::Chosen(timeout), ..self }
+    }
+
+    pub(crate) fn resolve(&self, node: &Node) -> Result<Arc<Ledger>> {
+        match self.who {
+            Who::Named(name) => node.peers.named(name),
+            Who::Ranked(rank) => node.peers.ranked(rank),
+            Who::Described(peer) => node.peers.described(peer),
+        }
+    }
+
+    pub(crate) fn timeout(&self, node: &Node) -> Option<Duration> {
+        match self.timeout {
+            Timeout::Default => *node.default_timeout.read(),
+            Timeout::Chosen(timeout) => timeout,
+        }
+    }
+}
+
+impl Destination for Target<'_> {
+    fn target(&self) -> Target<'_> {
+        *self
+    }
+}
+
+impl Destination for str {
+    fn target(&self) -> Target<'_> {
+        Target::new(Who::Named(self))
+    }
+}
+
+impl Destination for String {
+    fn target(&self) -> Target<'_> {
+        Target::new(Who::Named(self))
+    }
+}
+
+impl Destination for u32 {
+    fn target(&self) -> Target<'_> {
+        Target::new(Who::Ranked(*self))
+    }
+}
+
+impl Destination for WorkerInfo {
+    fn target(&self) -> Target<'_> {
+        Target::new(Who::Described(self))
+    }
+}
+
+impl<D: Destination + ?Sized> Destination for &D {
+    fn target(&self) -> Target<'_> {
+        (**self).target()
+    }
+}

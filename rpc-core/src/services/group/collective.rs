@@ -1,0 +1,209 @@
+//! The one collective, on which barriers, all-gathers and `sync` are built: each member of a set
+//! hands a value to the lowest-ranked of them, and gets all the values back.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::roster;
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::identity::{Incarnation, WorkerInfo};
+use crate::kernel::latch::Latch;
+use crate::kernel::runtime::{deadline_after, until};
+use crate::services::calls::destination::Destination;
+use crate::services::calls::function::RemoteFn;
+use crate::services::calls::handler::Functions;
+use crate::services::calls::outgoing::call;
+use crate::services::extension::CallForm;
+use crate::services::ledger::Ledger;
+use crate::services::node::Node;
+use crate::services::wire::{Packed, Wire};
+
+/// How long past its timeout a participant waits for the coordinator to say who is missing.
+const VERDICT_GRACE: Duration = Duration::from_secs(2);
+/// How many failed rounds are kept to tell their latecomers.
+const FAILED_ROUNDS_KEPT: usize = 1024;
+
+const MEET: RemoteFn<(RoundId, Option<Duration>, Packed), Vec<Packed>> =
+    RemoteFn::new("gradwire.group.meet").quiet();
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    Barrier,
+    AllGather,
+    Sync,
+    Shutdown,
+}
+
+/// Every member counts the rounds of each purpose and set, so their numbers agree.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct RoundId {
+    number: u64,
+    step: u8,
+    purpose: Purpose,
+    members: Vec<Incarnation>,
+}
+
+type Outcome = Arc<Latch<Result<Vec<Packed>>>>;
+
+#[derive(Default)]
+struct Round {
+    arrived: BTreeMap<Incarnation, Option<Packed>>,
+    outcome: Outcome,
+}
+
+#[derive(Default)]
+pub(super) struct Collectives {
+    begun: Mutex<BTreeMap<(Purpose, Vec<Incarnation>), u64>>,
+    coordinated: Mutex<Coordinated>,
+}
+
+#[derive(Default)]
+struct Coordinated {
+    rounds: BTreeMap<RoundId, Round>,
+    closed: Option<Error>,
+}
+
+/// This worker's part in one round, which may have several steps.
+pub(crate) struct Meeting<'a> {
+    node: &'a Arc<Node>,
+    pub(super) members: Vec<Arc<Ledger>>,
+    round: RoundId,
+    pub(super) deadline: Option<Instant>,
+}
+
+impl<'a> Meeting<'a> {
+    pub(crate) fn begin(
+        node: &'a Arc<Node>,
+        purpose: Purpose,
+        mut members: Vec<Arc<Ledger>>,
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
+        node.tasks.check_running()?;
+        members.sort_by(|a, b| a.peer.cmp(&b.peer));
+        members.dedup_by(|a, b| a.peer == b.peer);
+        if members.iter().all(|member| member.peer != node.info) {
+            return Err(Error::invalid(format!(
+                "{} is not among the workers that are to meet",
+                node.info
+            )));
+        }
+        let ids: Vec<_> = members.iter().map(|member| member.peer.incarnation()).collect();
+        let mut begun = node.group.collectives.begun.lock();
+        let number = begun.entry((purpose, ids.clone())).or_default();
+        *number += 1;
+        Ok(Self {
+            node,
+            members,
+            round: RoundId { number: *number, step: 0, purpose, members: ids },
+            deadline,
+        })
+    }
+
+    pub(super) fn coordinator(&self) -> &WorkerInfo {
+        self.members.first().map_or(&self.node.info, |first| &first.peer)
+    }
+
+    /// Takes the next step: contributes `value`, and gives everyone's, by rank.
+    pub(crate) async fn exchange<T: Wire<M>, M>(
+        &mut self,
+        value: T,
+    ) -> Result<Vec<(WorkerInfo, T)>> {
+        self.round.step += 1;
+        let now = self.node.runtime().now();
+        let patience = self.deadline.map(|deadline| deadline.saturating_duration_since(now));
+        let to = self
+            .coordinator()
+            .target()
+            .with_timeout(patience.map(|patience| patience + VERDICT_GRACE));
+        let arguments = (self.round.clone(), patience, Packed::new(&value)?);
+        drop(value);
+        let values = call(self.node, to, MEET, &arguments, CallForm::Future).await?;
+        let members = self.members.iter().map(|member| member.peer.clone());
+        members.zip(values).map(|(member, value)| Ok((member, value.unpack()?))).collect()
+    }
+}
+
+pub(super) fn serve(functions: &mut Functions) {
+    functions.add(MEET, |call, (id, patience, value)| async move {
+        let node = call.node();
+        node.group.joined().await?;
+        let stranger = || {
+            Error::new(ErrorKind::UnknownWorker, "one of the workers that are to meet is unknown")
+        };
+        let members =
+            id.members.iter().map(|member| node.peers.known(*member).ok_or_else(stranger));
+        let members: Vec<_> = members.collect::<Result<_>>()?;
+        members.iter().for_each(|member| roster::watch(node, member));
+
+        let collectives = &node.group.collectives;
+        let outcome = collectives.arrive(&id, &members, call.caller(), value)?;
+        let deadline = deadline_after(node.runtime().now(), patience);
+        if until(node.runtime(), deadline, outcome.wait()).await.is_none() {
+            collectives.expire(&id, &members);
+        }
+        Ok(outcome.wait().await.clone()?)
+    });
+}
+
+impl Collectives {
+    fn arrive(
+        &self,
+        id: &RoundId,
+        members: &[Arc<Ledger>],
+        who: &WorkerInfo,
+        value: Packed,
+    ) -> Result<Outcome> {
+        let mut coordinated = self.coordinated.lock();
+        // Asked under the lock, so that `fail_all_with` either sees this round or came before it.
+        members.iter().try_for_each(|member| member.check_present())?;
+        coordinated.closed.clone().map_or(Ok(()), Err)?;
+        let round = coordinated.rounds.entry(id.clone()).or_default();
+        let outcome = round.outcome.clone();
+        round.arrived.insert(who.incarnation(), outcome.get().is_none().then_some(value));
+        if id.members.iter().all(|member| round.arrived.contains_key(member)) {
+            outcome.set(Ok(id
+                .members
+                .iter()
+                .filter_map(|member| round.arrived.remove(member)?)
+                .collect()));
+            coordinated.rounds.remove(id);
+        }
+        Ok(outcome)
+    }
+
+    /// Fails a round for all its participants, those yet to come included.
+    fn expire(&self, id: &RoundId, members: &[Arc<Ledger>]) {
+        let rounds = &mut self.coordinated.lock().rounds;
+        let Some(round) = rounds.get_mut(id) else { return };
+        let missing =
+            members.iter().filter(|member| !round.arrived.contains_key(&member.peer.incarnation()));
+        let missing: Vec<_> = missing.map(|member| member.peer.to_string()).collect();
+        let message = format!("timed out waiting for {}", missing.join(", "));
+        round.outcome.set(Err(Error::new(ErrorKind::Timeout, message)));
+        round.arrived.values_mut().for_each(|value| *value = None);
+        let has_failed = |round: &Round| round.outcome.get().is_some();
+        if rounds.values().filter(|round| has_failed(round)).count() > FAILED_ROUNDS_KEPT {
+            rounds.extract_if(.., |_, round| has_failed(round)).next();
+        }
+    }
+
+    pub(super) fn fail_all_with(&self, member: Incarnation, error: &Error) {
+        self.begun.lock().retain(|(_, members), _| !members.contains(&member));
+        let rounds = &mut self.coordinated.lock().rounds;
+        for (_, round) in rounds.extract_if(.., |id, _| id.members.contains(&member)) {
+            round.outcome.set(Err(error.clone()));
+        }
+    }
+
+    pub(super) fn close(&self, error: &Error) {
+        let mut coordinated = self.coordinated.lock();
+        coordinated.closed.get_or_insert_with(|| error.clone());
+        for round in std::mem::take(&mut coordinated.rounds).into_values() {
+            round.outcome.set(Err(error.clone()));
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Starting the agent, and coming to the meeting point.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{Either, select};
+
+use super::description::Group;
+use super::host::{self, Application, JOIN};
+use crate::kernel::address::{Address, Endpoint};
+use crate::kernel::agent::AgentConfig;
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::identity::Contact;
+use crate::kernel::runtime::{Backoff, deadline_after, until};
+use crate::services::calls::destination::Destination;
+use crate::services::calls::outgoing::call;
+use crate::services::extension::CallForm;
+use crate::services::node::{Callback, Node};
+
+/// How long past its timeout an applicant waits for the host to say who is missing.
+const VERDICT_GRACE: Duration = Duration::from_secs(2);
+
+/// Joins `group`. `config.interface` is filled in here, from the way to the meeting point.
+pub(crate) async fn join(node: &Arc<Node>, group: &Group, config: AgentConfig) -> Result<()> {
+    let deadline = deadline_after(node.runtime().now(), Some(group.join_timeout));
+    let joining = Joining { node, group, deadline };
+    let outcome =
+        if group.rank == 0 { joining.host(config).await } else { joining.apply(config).await };
+    if let Err(error) = &outcome {
+        node.group.end_waits(&node.info, Some(error));
+        node.agent.leave(Some(error.clone())).await;
+    }
+    outcome
+}
+
+struct Joining<'a> {
+    node: &'a Arc<Node>,
+    group: &'a Group,
+    deadline: Option<Instant>,
+}
+
+impl Joining<'_> {
+    async fn host(&self, mut config: AgentConfig) -> Result<()> {
+        let (meeting, runtime) = (&self.group.meeting, &self.node.tasks.runtime);
+        let mut address = self.persist(|| meeting.host_at(runtime)).await?;
+        // An address that the user gave for the same transport chooses the interface, not the port.
+        let same_transport = |other: &mut Address| {
+            let schemes = other.scheme().zip(address.scheme());
+            other.host_and_port().is_some()
+                && address.host_and_port().is_some()
+                && schemes.is_none_or(|(a, b)| a == b)
+        };
+        let chosen = config.listen.extract_if(.., same_transport).next();
+        if let Some((host, _)) = chosen.as_ref().and_then(Address::host_and_port) {
+            address = address.on_host(host);
+        }
+        if let Endpoint::Ip(bound) = self.persist(|| address.resolve(&**runtime)).await? {
+            config.interface = bound.ip();
+        }
+        config.listen.insert(0, address);
+        let contact = self.start_agent(config).await?;
+        if let Some(bound) = contact.addresses.first() {
+            self.persist(|| meeting.announce(runtime, bound)).await?;
+        }
+        host::found(self.node, contact, self.deadline).await
+    }
+
+    async fn apply(&self, mut config: AgentConfig) -> Result<()> {
+        let (meeting, runtime) = (&self.group.meeting, &self.node.tasks.runtime);
+        let locate = || async {
+            interface_towards(&meeting.find(runtime).await?.resolve(&**runtime).await?)
+        };
+        config.interface = self.persist(locate).await?;
+        let contact = self.start_agent(config).await?;
+        self.persist_until(self.deadline.map(|deadline| deadline + VERDICT_GRACE), || {
+            self.attempt(&contact)
+        })
+        .await
+    }
+
+    async fn attempt(&self, contact: &Contact) -> Result<()> {
+        let node = self.node;
+        let introduction = async {
+            node.agent.introduce(&self.group.meeting.find(&node.tasks.runtime).await?).await
+        };
+        let unanswered =
+            || Err(Error::new(ErrorKind::Connection, "the meeting point does not answer"));
+        let host = until(node.runtime(), self.deadline, introduction)
+            .await
+            .unwrap_or_else(unanswered)?
+            .worker;
+        node.peers.get_to_know(&host);
+        let now = node.runtime().now();
+        let patience =
+            self.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+        let application =
+            Application { contact: contact.clone(), membership: self.group.membership, patience };
+        let verdict = call(node, host.without_timeout(), JOIN, &application, CallForm::Future);
+        match select(pin!(node.group.joined()), verdict).await {
+            Either::Left((joined, _)) => joined,
+            Either::Right((Err(error), _)) if node.group.joined.get().is_none() => Err(error),
+            Either::Right((_, joined)) => {
+                let host = [node.peers.get_to_know(&host)];
+                select(joined, pin!(async { Err(node.peers.first_gone(&host).await) }))
+                    .await
+                    .factor_first()
+                    .0
+            }
+        }
+    }
+
+    async fn start_agent(&self, config: AgentConfig) -> Result<Contact> {
+        let callback = Arc::new(Callback(Arc::downgrade(self.node), self.node.info.clone()));
+        let addresses = self.node.agent.start(config, callback).await?;
+        Ok(Contact::new(self.node.info.clone(), addresses))
+    }
+
+    async fn persist<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        self.persist_until(self.deadline, attempt).await
+    }
+
+    /// Tries until something other than a connection fails, or the join timeout ends. An attempt
+    /// that is under way is abandoned at `cut_off`.
+    async fn persist_until<T, F: Future<Output = Result<T>>>(
+        &self,
+        cut_off: Option<Instant>,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        let runtime = self.node.runtime();
+        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
+        loop {
+            let cause = match until(runtime, cut_off, attempt()).await {
+                Some(Err(error)) if error.kind() == ErrorKind::Connection => error.to_string(),
+                Some(outcome) => return outcome,
+                None => "there is no answer".to_owned(),
+            };
+            until(runtime, self.deadline, backoff.pause(runtime)).await;
+            if self.deadline.is_some_and(|deadline| runtime.now() >= deadline) {
+                let message = format!(
+                    "timed out waiting for the group: missing is rank 0, its host: {cause}"
+                );
+                return Err(Error::new(ErrorKind::Timeout, message));
+            }
+        }
+    }
+}
+
+/// This machine's address on the route to `meeting`, which peers can reach whatever its name resolves to.
+fn interface_towards(meeting: &Endpoint) -> Result<IpAddr> {
+    let Endpoint::Ip(meeting) = meeting else { return Ok(Ipv4Addr::LOCALHOST.into()) };
+    let (loopback, any): (IpAddr, IpAddr) = match meeting {
+        SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST.into(), Ipv4Addr::UNSPECIFIED.into()),
+        SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST.into(), Ipv6Addr::UNSPECIFIED.into()),
+    };
+    if meeting.ip().is_loopback() || meeting.ip().is_unspecified() {
+        return Ok(loopback);
+    }
+    // Connecting a UDP socket only consults the routing table. Nothing is sent.
+    let route = UdpSocket::bind((any, 0))
+        .and_then(|socket| socket.connect(meeting).and(socket.local_addr()));
+    let no_route =
+        |error| Error::new(ErrorKind::Connection, format!("no route to {meeting}: {error}"));
+    route.map(|local| local.ip()).map_err(no_route)
+}

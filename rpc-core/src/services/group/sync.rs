@@ -1,0 +1,93 @@
+//! Knowing that all work in the group has ended.
+//!
+//! Each worker numbers its activities: calls, handlers and tasks. The coordinator asks all members,
+//! in rounds, to wait until they are idle and then say how many they have had. When two rounds in
+//! a row agree, there was a moment between them at which all were idle. Any request that was still
+//! on its way then had been given up by its caller, and bears a number below the caller's count; each
+//! round hands out the previous counts as fences, and such a request is refused when it arrives.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::future::select;
+
+use super::collective::{Meeting, Purpose};
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::future::join_all;
+use crate::kernel::identity::Incarnation;
+use crate::kernel::runtime::until;
+use crate::kernel::scope::Frame;
+use crate::services::calls::destination::Destination;
+use crate::services::calls::function::RemoteFn;
+use crate::services::calls::handler::Functions;
+use crate::services::calls::outgoing::call;
+use crate::services::extension::CallForm;
+use crate::services::ledger::Ledger;
+use crate::services::node::Node;
+
+type Counts = Vec<(Incarnation, u64)>;
+
+const PROBE: RemoteFn<Counts, u64> = RemoteFn::new("gradwire.group.probe").quiet();
+
+pub(super) fn serve(functions: &mut Functions) {
+    functions.add(PROBE, |call, fences| async move {
+        let node = call.node();
+        for (peer, fence) in fences {
+            node.peers.known(peer).inspect(|ledger| ledger.raise_fence(fence));
+        }
+        Ok(node.tasks.idle().await?)
+    });
+}
+
+/// Fails inside a handler or a task of this worker's, for which `what` would wait for ever.
+pub(super) fn refuse_from_within(node: &Node, what: &str) -> Result<()> {
+    if Frame::current().worker == Some(node.info.incarnation()) {
+        return Err(Error::invalid(format!(
+            "`{what}` cannot be called inside work that it would wait for"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) async fn sync(
+    node: &Arc<Node>,
+    purpose: Purpose,
+    deadline: Option<Instant>,
+) -> Result<()> {
+    refuse_from_within(node, "sync")?;
+    let mut meeting = Meeting::begin(node, purpose, node.peers.members(), deadline)?;
+    meeting.exchange(()).await?;
+    let mut verdict = Ok(());
+    if *meeting.coordinator() == node.info {
+        let members = &meeting.members;
+        let (quiet, gone) = (
+            pin!(probe_until_quiet(node, members)),
+            pin!(async { Err(node.peers.first_gone(members).await) }),
+        );
+        let detected = until(node.runtime(), meeting.deadline, select(gone, quiet)).await;
+        let late =
+            || Err(Error::new(ErrorKind::Timeout, "timed out waiting for the group's work to end"));
+        verdict = detected.map_or_else(late, |first| first.factor_first().0);
+    }
+    let told = meeting.exchange(verdict.clone()).await;
+    verdict?;
+    told?.into_iter().try_for_each(|(_, verdict)| verdict)
+}
+
+async fn probe_until_quiet(node: &Arc<Node>, members: &[Arc<Ledger>]) -> Result<()> {
+    let mut previous = Counts::new();
+    loop {
+        let probe = |member: &Arc<Ledger>| {
+            call(node, member.peer.without_timeout(), PROBE, &previous, CallForm::Future)
+        };
+        let probes: Vec<_> = members.iter().map(probe).collect();
+        let counts = join_all(probes).await?;
+        let counts: Counts =
+            members.iter().map(|member| member.peer.incarnation()).zip(counts).collect();
+        if counts == previous {
+            return Ok(());
+        }
+        previous = counts;
+    }
+}

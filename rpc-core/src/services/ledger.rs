@@ -1,0 +1,157 @@
+//! What a worker keeps about one peer: open calls, totals, and whether it is still there.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
+
+use super::snapshot::{OpenCall, Snapshot, Traffic};
+use crate::kernel::agent::Departure;
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::future::{Promise, oneshot};
+use crate::kernel::identity::WorkerInfo;
+use crate::kernel::tasks::{Activity, Tasks};
+
+pub(crate) struct Ledger {
+    pub(crate) peer: WorkerInfo,
+    pub(crate) departure: OnceLock<Departure>,
+    /// Whether a later incarnation has taken its name.
+    pub(crate) superseded: AtomicBool,
+    /// Whether its end has been told to the program.
+    pub(crate) mourned: AtomicBool,
+    /// Whether a request has gone to it, so that the agent will report its end.
+    pub(crate) watched: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    unsettled: FxHashMap<u64, Entry>,
+    totals: FxHashMap<SmolStr, Totals>,
+    /// Its requests with a lower serial were given up before a `sync`, and must not start after it.
+    fence: u64,
+}
+
+struct Entry {
+    function: SmolStr,
+    started: Instant,
+    watchers: Vec<Promise<()>>,
+}
+
+#[derive(Default)]
+struct Totals {
+    calls: u64,
+    errors: u64,
+    bytes_sent: u64,
+    bytes_received: u64,
+    micros: Option<Histogram<u64>>,
+}
+
+/// How one call went.
+pub(crate) struct Tally {
+    pub(crate) failed: bool,
+    pub(crate) bytes_sent: usize,
+    pub(crate) bytes_received: usize,
+    pub(crate) took: Duration,
+}
+
+impl Ledger {
+    pub(crate) fn new(peer: WorkerInfo) -> Arc<Self> {
+        Arc::new(Self {
+            peer,
+            departure: OnceLock::new(),
+            superseded: AtomicBool::new(false),
+            mourned: AtomicBool::new(false),
+            watched: AtomicBool::new(false),
+            state: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn check_present(&self) -> Result<()> {
+        self.departure.get().map_or(Ok(()), |departure| Err(departure.error().clone()))
+    }
+
+    pub(crate) fn open(&self, serial: u64, function: &SmolStr, started: Instant) {
+        self.watched.store(true, Ordering::Relaxed);
+        let entry = Entry { function: function.clone(), started, watchers: Vec::new() };
+        self.state.lock().unsettled.insert(serial, entry);
+    }
+
+    pub(crate) fn tally(&self, function: &SmolStr, tally: &Tally) {
+        let mut state = self.state.lock();
+        let totals = state.totals.entry(function.clone()).or_default();
+        totals.calls += 1;
+        totals.errors += u64::from(tally.failed);
+        totals.bytes_sent += tally.bytes_sent as u64;
+        totals.bytes_received += tally.bytes_received as u64;
+        totals.micros = totals.micros.take().or_else(|| Histogram::new(2).ok());
+        if let Some(micros) = &mut totals.micros {
+            // It grows to fit any time that a process can live.
+            let _ = micros.record(tally.took.as_micros() as u64);
+        }
+    }
+
+    /// Notes that a call has ended, and that every reference in its reply has been claimed.
+    pub(crate) fn settle(&self, serial: u64) {
+        let entry = self.state.lock().unsettled.remove(&serial);
+        entry
+            .into_iter()
+            .flat_map(|entry| entry.watchers)
+            .for_each(|watcher| watcher.complete(Ok(())));
+    }
+
+    pub(crate) async fn settled(&self, serial: u64) -> Result<()> {
+        let (watcher, settled) = oneshot();
+        match self.state.lock().unsettled.get_mut(&serial) {
+            Some(entry) => entry.watchers.push(watcher),
+            None => return Ok(()),
+        }
+        settled.await
+    }
+
+    /// Lets the peer's request `serial` start. The lock makes that one step with raising the fence.
+    pub(crate) fn admit(&self, serial: u64, tasks: &Arc<Tasks>) -> Result<Activity> {
+        self.check_present()?;
+        let state = self.state.lock();
+        if serial < state.fence {
+            return Err(Error::new(ErrorKind::Cancelled, "the caller had given this request up"));
+        }
+        Ok(tasks.begin())
+    }
+
+    pub(crate) fn raise_fence(&self, serial: u64) {
+        let mut state = self.state.lock();
+        state.fence = state.fence.max(serial);
+    }
+
+    pub(crate) fn report(&self, now: Instant, snapshot: &mut Snapshot) {
+        let state = self.state.lock();
+        snapshot.calls.extend(state.unsettled.values().map(|entry| OpenCall {
+            peer: self.peer.clone(),
+            function: entry.function.to_string(),
+            age: now.saturating_duration_since(entry.started),
+        }));
+        snapshot.traffic.extend(state.totals.iter().map(|(function, totals)| {
+            let at = |quantile| {
+                let micros =
+                    totals.micros.as_ref().map(|micros| micros.value_at_quantile(quantile));
+                Duration::from_micros(micros.unwrap_or(0))
+            };
+            Traffic {
+                peer: self.peer.clone(),
+                function: function.to_string(),
+                calls: totals.calls,
+                errors: totals.errors,
+                bytes_sent: totals.bytes_sent,
+                bytes_received: totals.bytes_received,
+                p50: at(0.5),
+                p90: at(0.9),
+                p99: at(0.99),
+            }
+        }));
+    }
+}

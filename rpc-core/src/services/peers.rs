@@ -1,0 +1,130 @@
+//! Every worker that this one knows, and which of them are members of the group.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use event_listener::Event;
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+
+use super::ledger::Ledger;
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
+
+/// How many former peers are remembered, so that calls to them can say how they ended.
+const REMEMBERED: usize = 4096;
+
+#[derive(Default)]
+pub(crate) struct Peers {
+    directory: RwLock<Directory>,
+    someone_gone: Event,
+}
+
+#[derive(Default)]
+struct Directory {
+    known: FxHashMap<Incarnation, Arc<Ledger>>,
+    members_by_rank: BTreeMap<u32, (Arc<Ledger>, Contact)>,
+    members_by_name: FxHashMap<String, Arc<Ledger>>,
+    former: VecDeque<Incarnation>,
+}
+
+impl Peers {
+    pub(crate) fn known(&self, incarnation: Incarnation) -> Option<Arc<Ledger>> {
+        self.directory.read().known.get(&incarnation).cloned()
+    }
+
+    pub(crate) fn get_to_know(&self, peer: &WorkerInfo) -> Arc<Ledger> {
+        self.known(peer.incarnation()).unwrap_or_else(|| {
+            let known = &mut self.directory.write().known;
+            known.entry(peer.incarnation()).or_insert_with(|| Ledger::new(peer.clone())).clone()
+        })
+    }
+
+    pub(crate) fn all_known(&self) -> Vec<Arc<Ledger>> {
+        self.directory.read().known.values().cloned().collect()
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Result<Arc<Ledger>> {
+        let found = self.directory.read().members_by_name.get(name).cloned();
+        found.ok_or_else(|| unknown(format!("no member of the group is named {name:?}")))
+    }
+
+    pub(crate) fn ranked(&self, rank: u32) -> Result<Arc<Ledger>> {
+        let found = self.directory.read().members_by_rank.get(&rank).map(|member| member.0.clone());
+        found.ok_or_else(|| unknown(format!("no member of the group has rank {rank}")))
+    }
+
+    pub(crate) fn described(&self, peer: &WorkerInfo) -> Result<Arc<Ledger>> {
+        match self.known(peer.incarnation()) {
+            Some(ledger) if !ledger.superseded.load(Ordering::Relaxed) => Ok(ledger),
+            None if self.named(peer.name()).is_err() => {
+                Err(unknown(format!("{peer} is not a member of this group")))
+            }
+            _ => {
+                let message = format!("{peer} is stale: another worker has that name now");
+                Err(Error::new(ErrorKind::Stale, message))
+            }
+        }
+    }
+
+    /// The members, by rank.
+    pub(crate) fn members(&self) -> Vec<Arc<Ledger>> {
+        self.directory.read().members_by_rank.values().map(|member| member.0.clone()).collect()
+    }
+
+    pub(crate) fn contacts(&self) -> Vec<Contact> {
+        self.directory.read().members_by_rank.values().map(|member| member.1.clone()).collect()
+    }
+
+    /// Adds a member, and says whether it is new.
+    pub(crate) fn enrol(&self, contact: Contact) -> bool {
+        let ledger = self.get_to_know(&contact.worker);
+        let (peer, mut directory) = (&ledger.peer, self.directory.write());
+        for other in directory.known.values().filter(|other| other.peer.name() == peer.name()) {
+            other.superseded.store(other.peer != *peer, Ordering::Relaxed);
+        }
+        directory.members_by_name.insert(peer.name().to_owned(), ledger.clone());
+        let before = directory.members_by_rank.insert(peer.rank(), (ledger.clone(), contact));
+        before.is_none_or(|(before, _)| before.peer != *peer)
+    }
+
+    pub(crate) fn is_member(&self, peer: &WorkerInfo) -> bool {
+        self.ranked(peer.rank()).is_ok_and(|member| member.peer == *peer)
+    }
+
+    /// Takes `peer` off the roster if it is there, and lets it be forgotten in time.
+    pub(crate) fn retire(&self, peer: &WorkerInfo) {
+        let mut directory = self.directory.write();
+        if directory.members_by_rank.get(&peer.rank()).is_some_and(|member| member.0.peer == *peer)
+        {
+            directory.members_by_rank.remove(&peer.rank());
+            directory.members_by_name.remove(peer.name());
+        }
+        directory.former.push_back(peer.incarnation());
+        if directory.former.len() > REMEMBERED
+            && let Some(oldest) = directory.former.pop_front()
+        {
+            directory.known.remove(&oldest);
+        }
+    }
+
+    pub(crate) fn note_someone_gone(&self) {
+        self.someone_gone.notify(usize::MAX);
+    }
+
+    /// Waits until one of `peers` is gone, and says how.
+    pub(crate) async fn first_gone(&self, peers: &[Arc<Ledger>]) -> Error {
+        loop {
+            let someone_gone = self.someone_gone.listen();
+            if let Err(error) = peers.iter().try_for_each(|peer| peer.check_present()) {
+                return error;
+            }
+            someone_gone.await;
+        }
+    }
+}
+
+fn unknown(message: String) -> Error {
+    Error::new(ErrorKind::UnknownWorker, message)
+}

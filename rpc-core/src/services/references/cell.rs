@@ -1,0 +1,132 @@
+//! The owner's side of a reference: a place for a value that may not exist yet.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use event_listener::Event;
+use parking_lot::Mutex;
+
+use super::{RefId, SETTLED, Value};
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::services::calls::outgoing::deliver;
+use crate::services::ledger::Ledger;
+use crate::services::node::Node;
+
+pub(crate) struct Cell {
+    pub(super) node: Arc<Node>,
+    pub(super) id: RefId,
+    outcome: Mutex<Option<Result<Value>>>,
+    filled: Event,
+    /// Whether the request that creates the value has arrived.
+    is_coming: AtomicBool,
+}
+
+impl Cell {
+    pub(super) fn new(node: &Arc<Node>, id: RefId, outcome: Option<Result<Value>>) -> Arc<Self> {
+        let (node, outcome) = (node.clone(), Mutex::new(outcome));
+        Arc::new(Self {
+            node,
+            id,
+            outcome,
+            filled: Event::new(),
+            is_coming: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn outcome(&self) -> Option<Result<Value>> {
+        self.outcome.lock().clone()
+    }
+
+    pub(super) async fn value(&self) -> Result<Value> {
+        self.node.tasks.check_running()?;
+        loop {
+            if let Some(outcome) = self.outcome() {
+                return outcome;
+            }
+            let filled = self.filled.listen();
+            if self.outcome.lock().is_none() {
+                filled.await;
+            }
+        }
+    }
+
+    /// The first outcome stands.
+    pub(super) fn fill(&self, outcome: Result<Value>) {
+        let mut current = self.outcome.lock();
+        if current.is_none() {
+            *current = Some(outcome);
+            drop(current);
+            self.filled.notify(usize::MAX);
+        }
+    }
+
+    pub(super) fn evict(&self) {
+        let evicted = self.outcome.lock().replace(Err(Error::not_running(&self.node.info)));
+        self.filled.notify(usize::MAX);
+        drop(evicted);
+    }
+}
+
+impl Drop for Cell {
+    fn drop(&mut self) {
+        self.node.references.unregister(self.id);
+    }
+}
+
+pub(super) fn creation_failed(id: RefId, cause: Error) -> Error {
+    cause.context(format_args!("the creation of reference {id} failed"))
+}
+
+/// The cell `id`. Calls are not ordered, so a reference can arrive before the request that creates
+/// its value: an empty cell then waits for as long as the creator's call is open.
+pub(super) fn find(node: &Arc<Node>, id: RefId) -> Arc<Cell> {
+    let (cell, is_new) = node.references.find_or(id, || Cell::new(node, id, None));
+    if !is_new {
+        return cell;
+    }
+    let cause = "its request never reached the owner, or else its value has been freed";
+    let missing = creation_failed(id, Error::new(ErrorKind::Stale, cause));
+    let (Some(creator), Some(call)) = (node.peers.known(id.maker()), id.creating_call()) else {
+        let message = format!("reference {id} is stale: its value has been freed");
+        cell.fill(Err(Error::new(ErrorKind::Stale, message)));
+        return cell;
+    };
+    let (owner, waiting) = (node.clone(), Arc::downgrade(&cell));
+    node.tasks.spawn_chore(async move {
+        // With no answer the creator is gone, and its request will not come either.
+        let _ = deliver(&owner, &creator.peer, SETTLED, call).await;
+        if let Some(cell) = waiting.upgrade().filter(|cell| !cell.is_coming.load(Ordering::SeqCst))
+        {
+            cell.fill(Err(missing));
+        }
+    });
+    cell
+}
+
+/// A running request whose result is to be kept. If it is dropped, so that no value will come, it says so.
+pub(crate) struct Creation(Arc<Cell>);
+
+impl Creation {
+    pub(crate) fn begin(node: &Arc<Node>, creator: &Ledger, call: u64) -> Self {
+        let id = RefId::new(creator.peer.incarnation(), call);
+        let (cell, _) = node.references.find_or(id, || Cell::new(node, id, None));
+        cell.is_coming.store(true, Ordering::SeqCst);
+        if creator.peer != node.info {
+            node.references.claim(&cell, creator, id.creators_copy());
+        }
+        Self(cell)
+    }
+
+    pub(crate) fn finish(self, outcome: Result<Value>) {
+        self.0.fill(outcome.map_err(|cause| creation_failed(self.0.id, cause)));
+    }
+}
+
+impl Drop for Creation {
+    fn drop(&mut self) {
+        if self.0.outcome.lock().is_none() {
+            let cause = "its call timed out or lost its link before the function had ended";
+            self.0.fill(Err(creation_failed(self.0.id, Error::new(ErrorKind::Timeout, cause))));
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Encodes and decodes payloads, with a side table for what must stay out of them.
+
+use std::any::{Any, type_name};
+use std::cell::RefCell;
+use std::mem;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Read, Wire, writer};
+use crate::kernel::buffer::Buffer;
+use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::message::Message;
+use crate::kernel::scope::guarded;
+use crate::services::node::Node;
+use crate::services::references::Handle;
+
+/// How deeply values may nest inside a payload.
+const MAX_NESTING: usize = 256;
+
+pub(crate) type WriteFn<T> = fn(&T, &mut Vec<u8>) -> Result<()>;
+pub(crate) type ReadFn<T> = fn(&[u8]) -> Result<T>;
+
+thread_local! {
+    /// serde has no way to hand a context down, so it waits here while one value is being coded.
+    static TABLE: RefCell<Option<Table>> = const { RefCell::new(None) };
+}
+
+#[derive(Default)]
+struct Table {
+    /// Absent where references are not allowed.
+    node: Option<Arc<Node>>,
+    attached: Vec<Buffer>,
+    index_by_identity: FxHashMap<u64, u32>,
+    received: Vec<Received>,
+    references: Vec<Handle>,
+    /// serde keeps only the text of an error, so the whole of the latest is kept here.
+    cause: Option<Error>,
+}
+
+enum Received {
+    Buffer(Buffer),
+    Adopted(Box<dyn Any>),
+    Taken,
+}
+
+/// A value with the references inside it. Those in an outgoing one must be kept until the receiver
+/// has claimed its own; those in an incoming one may still await their owners' confirmation.
+pub(crate) struct Coded<T> {
+    pub(crate) value: T,
+    pub(crate) references: Vec<Handle>,
+}
+
+pub(crate) fn write<T: Wire<M>, M>(value: &T, payload: &mut Vec<u8>) -> Result<()> {
+    ciborium::into_writer(&writer(value), payload).map_err(|error| {
+        let cause = match error {
+            ciborium::ser::Error::Value(cause) => cause,
+            ciborium::ser::Error::Io(cause) => cause.to_string(),
+        };
+        Error::new(ErrorKind::Encode, format!("cannot encode `{}`: {cause}", type_name::<T>()))
+    })
+}
+
+pub(crate) fn read<T: Wire<M>, M>(mut payload: &[u8]) -> Result<T> {
+    use ciborium::de::Error as Cbor;
+    let cause = match ciborium::de::from_reader_with_recursion_limit(&mut payload, MAX_NESTING) {
+        Ok(Read(value, std::marker::PhantomData::<M>)) if payload.is_empty() => return Ok(value),
+        Ok(_) => "there is more than that".to_owned(),
+        Err(Cbor::Semantic(_, cause)) => cause,
+        Err(Cbor::Io(_) | Cbor::Syntax(_)) => "the payload is malformed".to_owned(),
+        Err(Cbor::RecursionLimitExceeded) => {
+            let message = format!("the payload passes the nesting limit of {MAX_NESTING}");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+    };
+    let message = format!("what arrived does not fit `{}`: {cause}", type_name::<T>());
+    Err(Error::new(ErrorKind::Decode, message))
+}
+
+pub(crate) fn encode(
+    node: Option<&Arc<Node>>,
+    write: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+) -> Result<Coded<Message>> {
+    let mut payload = Vec::with_capacity(64);
+    let table = Table { node: node.cloned(), ..Table::default() };
+    let ((), table) = with_table(table, || write(&mut payload))?;
+    let value = Message { payload, buffers: table.attached, ..Message::default() };
+    Ok(Coded { value, references: table.references })
+}
+
+pub(crate) fn decode<T>(
+    node: Option<&Arc<Node>>,
+    read: ReadFn<T>,
+    message: Message,
+) -> Result<Coded<T>> {
+    let received = message.buffers.into_iter().map(Received::Buffer).collect();
+    let table = Table { node: node.cloned(), received, ..Table::default() };
+    let (value, table) = with_table(table, || read(&message.payload))?;
+    Ok(Coded { value, references: table.references })
+}
+
+fn with_table<T>(table: Table, code: impl FnOnce() -> Result<T>) -> Result<(T, Table)> {
+    let outer = TABLE.replace(Some(table));
+    let outcome = guarded(code).and_then(|outcome| outcome);
+    let mut table = TABLE.replace(outer).unwrap_or_default();
+    match outcome {
+        Ok(value) => Ok((value, table)),
+        Err(error) => {
+            let is_cause = |cause: &Error| error.message().contains(&cause.to_string());
+            Err(table.cause.take().filter(is_cause).unwrap_or(error))
+        }
+    }
+}
+
+/// Users' code never runs inside `use_table`, since it may code another value in turn.
+fn table<T>(use_table: impl FnOnce(&mut Table) -> T) -> Result<T> {
+    TABLE.with_borrow_mut(|table| table.as_mut().map(use_table)).ok_or_else(|| {
+        Error::new(ErrorKind::Encode, "a buffer can only be serialized as part of a call")
+    })
+}
+
+fn remember<T>(outcome: Result<T>) -> Result<T> {
+    outcome.inspect_err(|error| drop(table(|table| table.cause = Some(error.clone()))))
+}
+
+/// Adds a buffer to the message that is being encoded, and gives the index to serialize.
+///
+/// Values that give the same `identity` share one buffer, and `make` runs only for the first.
+/// Outside a call, or [`Packed::new`](super::Packed::new), it is an error.
+pub fn attach(identity: Option<u64>, make: impl FnOnce() -> Result<Buffer>) -> Result<u32> {
+    if let Some(index) = table(|table| table.index_by_identity.get(&identity?).copied())? {
+        return Ok(index);
+    }
+    let buffer = remember(make())?;
+    table(|table| {
+        // Far fewer buffers pass `Limits::buffers`, so a message with this many is never sent.
+        let index = u32::try_from(table.attached.len()).unwrap_or(u32::MAX);
+        table.attached.push(buffer);
+        table.index_by_identity.extend(identity.map(|identity| (identity, index)));
+        index
+    })
+}
+
+/// Makes a value from the buffer at `index` of the message that is being decoded.
+///
+/// If the payload names the index again, that gets a clone and its `make` does not run.
+pub fn adopt<T: Clone + 'static>(index: u32, make: impl FnOnce(Buffer) -> Result<T>) -> Result<T> {
+    let place = index as usize;
+    let taken = table(|table| Some(mem::replace(table.received.get_mut(place)?, Received::Taken)))?;
+    let adopted: Box<dyn Any> = match taken {
+        Some(Received::Buffer(buffer)) => Box::new(remember(make(buffer))?),
+        Some(Received::Adopted(earlier)) => earlier,
+        Some(Received::Taken) | None => Box::new(Received::Taken),
+    };
+    let value = adopted.downcast_ref::<T>().cloned();
+    table(|table| {
+        table.received.get_mut(place).map(|slot| mem::replace(slot, Received::Adopted(adopted)))
+    })?;
+    value.ok_or_else(|| {
+        let message =
+            format!("the message has no buffer {index} that holds a `{}`", type_name::<T>());
+        Error::new(ErrorKind::Decode, message)
+    })
+}
+
+/// Notes the reference that `find` gives as part of the value that is being coded.
+pub(crate) fn note_reference(find: impl FnOnce(&Arc<Node>) -> Result<Handle>) -> Result<Handle> {
+    let node = table(|table| table.node.clone()).ok().flatten().ok_or_else(|| {
+        let message = "a reference can only be serialized as an argument or a result of a call, \
+                       since its owner could not count any other copy";
+        Error::new(ErrorKind::Encode, message)
+    });
+    let handle = remember(node.and_then(|node| find(&node)))?;
+    table(|table| table.references.push(handle.clone()))?;
+    Ok(handle)
+}

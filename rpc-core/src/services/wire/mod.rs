@@ -1,0 +1,110 @@
+//! How values become messages: any serde type, with tensors and references anywhere inside.
+//!
+//! A type from another crate that lacks serde, such as candle's `Tensor`, implements [`Foreign`].
+//! It can then be an argument or a result as it is, or inside tuples, `Vec`s, `Option`s and maps. As a
+//! field of your own type it needs `#[serde(with = "gradwire::wire")]`.
+//!
+//! Large data stays out of the serializer: a type's `Serialize` [`attach`]es a
+//! [`Buffer`](crate::Buffer) and writes its index, and its `Deserialize` [`adopt`]s that buffer.
+
+pub(crate) mod coding;
+mod containers;
+mod packed;
+
+use std::marker::PhantomData;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+pub use coding::{adopt, attach};
+pub use packed::Packed;
+
+/// A type that can be sent: a serde type, or a [`Foreign`] one. Implement those, not this.
+///
+/// `M` only keeps the two apart, and is always inferred.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be sent to another worker",
+    note = "derive `Serialize` and `Deserialize`, or keep it on its worker with `RemoteFn::opaque`"
+)]
+pub trait Wire<M>: Sized + Send + 'static {
+    /// Serializes it.
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
+
+    /// Deserializes it.
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
+}
+
+/// serde for a type that does not have it.
+///
+/// `Marker` is any type of the implementing crate. It lets that crate implement this trait for a
+/// type of a third.
+pub trait Foreign<Marker>: Sized + Send + 'static {
+    /// As [`Serialize::serialize`].
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
+
+    /// As [`Deserialize::deserialize`].
+    fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
+}
+
+/// The marker of [`Wire`] for serde types.
+#[derive(Debug)]
+pub enum Plain {}
+
+/// The marker of [`Wire`] for types that are [`Foreign<M>`].
+#[derive(Debug)]
+pub struct Via<M>(PhantomData<M>);
+
+impl<T: Serialize + DeserializeOwned + Send + 'static> Wire<Plain> for T {
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.serialize(serializer)
+    }
+
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        T::deserialize(deserializer)
+    }
+}
+
+impl<T: Foreign<M>, M> Wire<Via<M>> for T {
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Foreign::serialize(self, serializer)
+    }
+
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Foreign::deserialize(deserializer)
+    }
+}
+
+/// Serializes a field marked `#[serde(with = "gradwire::wire")]`.
+pub fn serialize<T: Wire<M>, M, S: Serializer>(
+    value: &T,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    value.write(serializer)
+}
+
+/// Deserializes a field marked `#[serde(with = "gradwire::wire")]`.
+pub fn deserialize<'de, T: Wire<M>, M, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    T::read(deserializer)
+}
+
+struct Writer<'a, T, M>(&'a T, PhantomData<M>);
+
+fn writer<T: Wire<M>, M>(value: &T) -> Writer<'_, T, M> {
+    Writer(value, PhantomData)
+}
+
+impl<T: Wire<M>, M> Serialize for Writer<'_, T, M> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.write(serializer)
+    }
+}
+
+struct Read<T, M>(T, PhantomData<M>);
+
+impl<'de, T: Wire<M>, M> Deserialize<'de> for Read<T, M> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        T::read(deserializer).map(|value| Self(value, PhantomData))
+    }
+}

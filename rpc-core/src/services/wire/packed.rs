@@ -1,0 +1,58 @@
+//! A value that has been encoded apart, to travel inside another.
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde_bytes::{ByteBuf, Bytes};
+
+use super::{Wire, adopt, attach, coding};
+use crate::kernel::buffer::Buffer;
+use crate::kernel::error::Result;
+use crate::kernel::message::Message;
+
+/// An encoded value of any type, tensors included, that can be passed on without being understood.
+///
+/// It cannot hold a reference, and its tensors leave their gradient graph behind. Clones share the tensors.
+#[derive(Clone, Debug)]
+pub struct Packed {
+    payload: Vec<u8>,
+    buffers: Vec<Buffer>,
+}
+
+impl Packed {
+    /// Encodes `value`. This may be done while another value is being encoded.
+    pub fn new<T: Wire<M>, M>(value: &T) -> Result<Self> {
+        let message = coding::encode(None, |payload| coding::write(value, payload))?.value;
+        Ok(Self {
+            payload: message.payload,
+            buffers: message.buffers.into_iter().map(share).collect(),
+        })
+    }
+
+    /// Decodes it. This may be done while another value is being decoded.
+    pub fn unpack<T: Wire<M>, M>(self) -> Result<T> {
+        let message =
+            Message { payload: self.payload, buffers: self.buffers, ..Message::default() };
+        Ok(coding::decode(None, coding::read::<T, M>, message)?.value)
+    }
+}
+
+fn share(buffer: Buffer) -> Buffer {
+    let width = buffer.width();
+    Buffer::from_bytes(buffer.into_bytes(), width)
+}
+
+impl Serialize for Packed {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let indices = self.buffers.iter().map(|buffer| attach(None, || Ok(buffer.clone())));
+        let indices: Vec<u32> = indices.collect::<Result<_>>().map_err(ser::Error::custom)?;
+        (Bytes::new(&self.payload), indices).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Packed {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (payload, indices): (ByteBuf, Vec<u32>) = Deserialize::deserialize(deserializer)?;
+        let buffers = indices.into_iter().map(|index| adopt(index, |buffer| Ok(share(buffer))));
+        let buffers = buffers.collect::<Result<_>>().map_err(de::Error::custom)?;
+        Ok(Self { payload: payload.into_vec(), buffers })
+    }
+}

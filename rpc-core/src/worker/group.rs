@@ -1,0 +1,118 @@
+//! A worker's view of its group, and how it stops.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::Worker;
+use crate::kernel::error::Result;
+use crate::kernel::identity::WorkerInfo;
+use crate::kernel::runtime::deadline_after;
+use crate::services::calls::destination::Destination;
+use crate::services::group::collective::{Meeting, Purpose};
+use crate::services::group::events::GroupEvents;
+use crate::services::group::{shutdown, sync};
+use crate::services::wire::Wire;
+
+/// The group.
+///
+/// The members of a barrier, an all-gather or a `sync` must each enter the same number of them. One
+/// fails for all of them when the first timeout ends, or when one of them is gone, and the error says
+/// who is missing. Dropping its future ends only this worker's wait: it still counts as having arrived.
+impl Worker {
+    /// Describes this worker.
+    pub fn info(&self) -> &WorkerInfo {
+        &self.node.info
+    }
+
+    /// Describes the member of that name or rank.
+    pub fn peer(&self, who: impl Destination) -> Result<WorkerInfo> {
+        Ok(who.target().resolve(&self.node)?.peer.clone())
+    }
+
+    /// The members, by rank, this one included. A fixed group goes on listing those that are gone.
+    pub fn roster(&self) -> Vec<WorkerInfo> {
+        self.node.peers.members().iter().map(|member| member.peer.clone()).collect()
+    }
+
+    /// Whether this worker knows `peer` to have left or died. That never changes back.
+    pub fn is_gone(&self, peer: &WorkerInfo) -> bool {
+        self.node.peers.known(peer.incarnation()).is_some_and(|peer| peer.check_present().is_err())
+    }
+
+    /// Subscribes to joins, departures and deaths from now on.
+    pub fn events(&self) -> GroupEvents {
+        self.node.group.events.subscribe()
+    }
+
+    /// Waits until every member has entered this barrier.
+    pub async fn barrier(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        let (members, deadline) = (self.node.peers.members(), self.deadline(timeout));
+        Meeting::begin(&self.node, Purpose::Barrier, members, deadline)?
+            .exchange(())
+            .await
+            .map(drop)
+    }
+
+    /// A barrier for some `members`, this worker among them. The others need do nothing.
+    pub async fn barrier_among(
+        &self,
+        members: &[WorkerInfo],
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<()> {
+        let members = members
+            .iter()
+            .map(|member| self.node.peers.described(member))
+            .collect::<Result<_>>()?;
+        Meeting::begin(&self.node, Purpose::Barrier, members, self.deadline(timeout))?
+            .exchange(())
+            .await
+            .map(drop)
+    }
+
+    /// Contributes `value`, and gives every member's, by name.
+    ///
+    /// The value may hold tensors, which arrive as constants, but no references.
+    pub async fn all_gather<T: Wire<M>, M>(
+        &self,
+        value: T,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<BTreeMap<String, T>> {
+        let (members, deadline) = (self.node.peers.members(), self.deadline(timeout));
+        let values = Meeting::begin(&self.node, Purpose::AllGather, members, deadline)?
+            .exchange(value)
+            .await?;
+        Ok(values.into_iter().map(|(member, value)| (member.name().to_owned(), value)).collect())
+    }
+
+    /// Waits until every member has called this and all work in the group has ended: calls, detached
+    /// or not, their handlers, continuations, spawned tasks and the library's own clean-up.
+    ///
+    /// It is an error inside a handler or a task of this worker's, which it would wait for.
+    pub async fn sync(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        sync::sync(&self.node, Purpose::Sync, self.deadline(timeout)).await
+    }
+
+    /// Stops in good order. The worker serves calls until then, and is stopped whatever the outcome.
+    ///
+    /// In a fixed group it waits until all members have asked to stop and all work has ended, then
+    /// releases every reference. It fails, naming it, if a member is dead. In an open group it waits
+    /// only for this worker's own work. A second call returns at once. Dropping the future stops the
+    /// worker abruptly.
+    pub async fn shutdown(&self) -> Result<()> {
+        shutdown::shutdown(&self.node, None).await
+    }
+
+    /// As [`shutdown`](Self::shutdown), but gives up waiting after `timeout`.
+    pub async fn shutdown_within(&self, timeout: Duration) -> Result<()> {
+        shutdown::shutdown(&self.node, self.deadline(timeout)).await
+    }
+
+    /// Stops at once, without waiting for peers. To them it is a death.
+    pub fn stop(&self) {
+        self.node.stop();
+    }
+
+    fn deadline(&self, timeout: impl Into<Option<Duration>>) -> Option<Instant> {
+        deadline_after(self.node.runtime().now(), timeout.into())
+    }
+}
