@@ -198,5 +198,9 @@ fn foreign() -> Error {
 }
 
 fn broken(cause: io::Error) -> Error {
+    // That is how a transport with authentication of its own, such as TLS, turns a peer away.
+    if cause.kind() == io::ErrorKind::PermissionDenied {
+        return refused(cause.to_string());
+    }
     Error::new(ErrorKind::Connection, format!("the connection broke during its handshake: {cause}"))
 }
