@@ -6,6 +6,8 @@ pub mod runtime;
 pub use choices::{Backend, RuntimeKind};
 #[cfg(feature = "autograd")]
 pub use gradwire_autograd as autograd;
+#[cfg(feature = "candle")]
+pub use gradwire_autograd::candle::{self, WorkerExt, candle_core, candle_nn};
 pub use gradwire_core::*;
 #[cfg(feature = "nng")]
 pub use gradwire_nng as nng;
@@ -22,5 +24,8 @@ pub use gradwire_zmq as zmq;
 /// names, or else [`Backend::Auto`]. With the feature `candle` it has gradients, optimizers and the
 /// built-in tensor operators.
 pub fn worker(name: impl Into<String>) -> Builder {
-    Builder::new(name).defaults(choices::Usual)
+    let builder = Builder::new(name).defaults(choices::Usual);
+    #[cfg(feature = "candle")]
+    let builder = candle::install(builder);
+    builder
 }

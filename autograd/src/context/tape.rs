@@ -1,0 +1,151 @@
+//! One worker's record of one context.
+
+use std::sync::{Arc, Weak};
+
+use gradwire_core::{Error, ErrorKind, Result, WorkerInfo};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::{ContextId, Report};
+use crate::engine::{Engine, Held, TensorId};
+use crate::parameter::{Ledger, Moment};
+use crate::pass::plan::Plan;
+use crate::pass::{Pass, PassKey};
+
+/// Numbers the edges that begin on one worker in one context, in the order of time.
+pub(crate) type Serial = u64;
+
+/// Where a received tensor came from.
+#[derive(Clone)]
+pub(crate) struct Edge {
+    pub(crate) sender: WorkerInfo,
+    /// The serial of the first edge of the message that brought it.
+    pub(crate) message: Serial,
+    pub(crate) serial: Serial,
+}
+
+/// Where an edge begins.
+pub(crate) enum Sent<E: Engine> {
+    Held {
+        tensor: Held<E>,
+        at: Moment,
+    },
+    /// A pass has freed the graph. These are the edges that it led to, which the same pass may
+    /// still have to discover.
+    Spent(Arc<[Edge]>),
+}
+
+pub(crate) struct Tape<E: Engine> {
+    pub(crate) id: ContextId,
+    pub(crate) opener: WorkerInfo,
+    /// When the context reached this worker.
+    pub(crate) since: Moment,
+    pub(crate) ledger: Arc<Ledger>,
+    /// `None` once the context has closed.
+    recorded: Mutex<Option<Recorded<E>>>,
+}
+
+pub(crate) struct Recorded<E: Engine> {
+    /// By serial.
+    pub(crate) sent: Vec<Sent<E>>,
+    /// The serials that were still held when last listed, and all later ones.
+    unspent: Vec<Serial>,
+    pub(crate) received: FxHashMap<TensorId, Edge>,
+    pub(crate) gradients: FxHashMap<TensorId, E::Gradient>,
+    pub(crate) gradients_in: u64,
+    /// Sorted. They are told when the context closes.
+    pub(crate) callees: Vec<WorkerInfo>,
+    /// The plan for a pass that has no loss here, and how many edges there were when it was made.
+    pub(crate) plan: Option<(usize, Arc<Plan>)>,
+    pub(crate) passes: FxHashMap<PassKey, Weak<Pass<E>>>,
+    /// Deep graphs, kept so that it is the context that drops them and not the program.
+    pub(crate) kept: Held<E>,
+}
+
+impl<E: Engine> Tape<E> {
+    pub(crate) fn new(opener: WorkerInfo, serial: u64, ledger: &Arc<Ledger>) -> Arc<Self> {
+        let recorded = Recorded {
+            sent: Vec::new(),
+            unspent: Vec::new(),
+            received: FxHashMap::default(),
+            gradients: FxHashMap::default(),
+            gradients_in: 0,
+            callees: Vec::new(),
+            plan: None,
+            passes: FxHashMap::default(),
+            kept: Held::default(),
+        };
+        Arc::new(Self {
+            id: ContextId { opener: opener.incarnation(), serial },
+            opener,
+            since: ledger.now(),
+            ledger: ledger.clone(),
+            recorded: Mutex::new(Some(recorded)),
+        })
+    }
+
+    /// Works on the record, or fails if the context has closed.
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Recorded<E>) -> T) -> Result<T> {
+        self.recorded.lock().as_mut().map(work).ok_or_else(|| self.id.stale())
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.recorded.lock().is_some()
+    }
+
+    /// Takes the record, if nobody has before.
+    pub(crate) fn close(&self) -> Option<Recorded<E>> {
+        self.recorded.lock().take()
+    }
+
+    pub(crate) fn record_received(&self, tensor: TensorId, edge: Edge) {
+        // In a closed context the tensor is a constant.
+        let _ = self.with(|recorded| recorded.received.insert(tensor, edge));
+    }
+
+    /// The edges at which gradients of `roots` would leave this worker.
+    pub(crate) fn edges_under(&self, roots: &[E::Tensor]) -> Result<Vec<Edge>> {
+        let mut reached = Vec::new();
+        E::trace(roots, |_, tensor| reached.push(tensor))?;
+        self.with(|recorded| {
+            reached.iter().filter_map(|tensor| recorded.received.get(tensor)).cloned().collect()
+        })
+    }
+}
+
+impl<E: Engine> Recorded<E> {
+    pub(crate) fn add_callee(&mut self, callee: &WorkerInfo) {
+        if let Err(place) = self.callees.binary_search(callee) {
+            self.callees.insert(place, callee.clone());
+        }
+    }
+
+    pub(crate) fn add_sent(&mut self, tensor: &[E::Tensor], at: Moment) -> Serial {
+        let serial = self.sent.len() as Serial;
+        self.sent.push(Sent::Held { tensor: tensor.into(), at });
+        self.unspent.push(serial);
+        serial
+    }
+
+    pub(crate) fn sent(&self, serial: Serial) -> Result<&Sent<E>> {
+        usize::try_from(serial).ok().and_then(|index| self.sent.get(index)).ok_or_else(|| {
+            Error::new(ErrorKind::Decode, format!("a pass names the unknown edge {serial}"))
+        })
+    }
+
+    /// The edges whose graphs have not been freed, oldest first.
+    pub(crate) fn unspent(&mut self) -> Vec<Serial> {
+        self.unspent.retain(|&serial| matches!(self.sent[serial as usize], Sent::Held { .. }));
+        self.unspent.clone()
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        Report {
+            edges_out: self.sent.len() as u64,
+            edges_in: self.received.len() as u64,
+            gradients_in: self.gradients_in,
+            parameters: self.gradients.len() as u64,
+            callees: self.callees.clone(),
+        }
+    }
+}
