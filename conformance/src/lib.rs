@@ -1,1 +1,28 @@
 //! The suite that every gradwire backend, agent and runtime must pass.
+//!
+//! Its cases prove the rows of `SPEC.md`, and the numbered rules of
+//! [`Transport`](gradwire_core::link::Transport). To run it, declare a test with `harness = false`
+//! whose `main` is a call to [`run`]:
+//!
+//! ```no_run
+//! use gradwire_conformance::{Place, Subject};
+//! # use gradwire_core::{Result, Runtime, link::Transport};
+//! # fn suite<T: Transport, R: Runtime>(my_transport: fn() -> T, my_runtime: fn() -> Result<R>)
+//! # -> std::process::ExitCode {
+//!
+//! let subject = Subject::transport("mine", my_transport).meeting_at(Place::Path);
+//! gradwire_conformance::run([subject.on("tokio", my_runtime)])
+//! # }
+//! ```
+//!
+//! Cases are named `backend::runtime::family::case`. Each runs in a copy of the test binary, has a
+//! time limit, and ends by checking that no call, reference, context or task is left.
+
+mod cases;
+mod compile_fail;
+mod harness;
+mod runner;
+mod subject;
+
+pub use runner::{Verdict, run, verdicts};
+pub use subject::{Place, Subject};

@@ -1,0 +1,41 @@
+//! Every case. A module gives its own, each already in its family.
+
+mod blob;
+mod calls;
+mod collectives;
+mod deaths;
+mod faults;
+mod flow;
+mod futures;
+mod groups;
+mod limits;
+mod nested;
+mod open_groups;
+mod passing;
+mod probe;
+mod references;
+mod stopping;
+mod strangers;
+
+use crate::harness::Case;
+
+pub(crate) fn all() -> Vec<Case> {
+    // Those that wait out a silence limit come first, so that others run meanwhile.
+    let modules = [
+        deaths::cases(),
+        faults::cases(),
+        flow::cases(),
+        strangers::cases(),
+        limits::cases(),
+        calls::cases(),
+        futures::cases(),
+        nested::cases(),
+        groups::cases(),
+        open_groups::cases(),
+        collectives::cases(),
+        stopping::cases(),
+        references::cases(),
+        passing::cases(),
+    ];
+    modules.into_iter().flatten().collect()
+}

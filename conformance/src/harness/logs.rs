@@ -1,0 +1,51 @@
+//! Keeps what a case's process logs, and notices its panics.
+
+use std::io::{self, Write};
+use std::panic;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tracing::Level;
+
+use super::Counter;
+
+#[derive(Clone, Default)]
+pub(super) struct Logs {
+    text: Arc<Mutex<Vec<u8>>>,
+    /// Those that no case asked for. A runtime would swallow one in a task of the library's own.
+    pub(super) panics: Counter,
+}
+
+impl Logs {
+    /// Takes over this process's subscriber and panic hook.
+    pub(super) fn install(level: Level) -> Self {
+        let logs = Self::default();
+        let writer = logs.clone();
+        let subscriber = tracing_subscriber::fmt().with_max_level(level);
+        // A subscriber of the test's own stands, and the cases that read the log then fail.
+        let _ = subscriber.with_writer(move || writer.clone()).try_init();
+        let (panics, print) = (logs.panics.clone(), panic::take_hook());
+        panic::set_hook(Box::new(move |info| {
+            if !info.payload_as_str().is_some_and(|text| text.contains("on purpose")) {
+                panics.add();
+                print(info);
+            }
+        }));
+        logs
+    }
+
+    pub(super) fn text(&self) -> String {
+        String::from_utf8_lossy(&self.text.lock()).into_owned()
+    }
+}
+
+impl Write for Logs {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.text.lock().extend_from_slice(bytes);
+        io::stderr().write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
