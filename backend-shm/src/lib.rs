@@ -15,8 +15,11 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use gradwire_core::link::{Connection, Listener, Transport};
+use gradwire_core::link::{Connection, LinkAgent, Listener, Transport};
 use gradwire_core::{Endpoint, Runtime, async_trait};
+
+/// The agent that carries messages through shared memory alone.
+pub type ShmAgent = LinkAgent<Shm>;
 
 /// Carries frames through shared memory, at addresses such as `shm://job`.
 ///
