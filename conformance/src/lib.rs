@@ -23,6 +23,7 @@ mod compile_fail;
 mod harness;
 mod runner;
 mod subject;
+pub mod tiny;
 
 pub use runner::{Verdict, run, verdicts};
 pub use subject::{Place, Subject};
