@@ -11,10 +11,13 @@ use std::io;
 use std::sync::Arc;
 
 use gradwire_core::link::packets::{PacketConnection, PacketListener};
-use gradwire_core::link::{Connection, Listener, Transport};
+use gradwire_core::link::{Connection, LinkAgent, Listener, Transport};
 use gradwire_core::{Endpoint, Runtime, async_trait};
 
 use crate::socket::Socket;
+
+/// The agent that runs on [`Nng`].
+pub type NngAgent = LinkAgent<Nng>;
 
 /// Carries frames over NNG, at addresses such as `nng://127.0.0.1:29500` (TCP) and
 /// `nng:///run/job.sock` (IPC).

@@ -13,13 +13,18 @@ use std::os::unix::net::SocketAddr as UnixAddr;
 use std::sync::{Arc, Weak};
 
 use gradwire_core::link::packets::{PacketConnection, PacketListener};
-use gradwire_core::link::{Connection, Listener, SocketConnection, SocketFile, Transport};
+use gradwire_core::link::{
+    Connection, LinkAgent, Listener, SocketConnection, SocketFile, Transport,
+};
 use gradwire_core::{Endpoint, Runtime, async_trait};
 use parking_lot::Mutex;
 use socket2::SockAddr;
 
 use crate::dealer::Dealer;
 use crate::router::Router;
+
+/// The agent that runs on [`Zmq`].
+pub type ZmqAgent = LinkAgent<Zmq>;
 
 /// Carries frames over ZeroMQ, at addresses such as `zmq://127.0.0.1:29500` (TCP) and
 /// `zmq:///run/job.sock` (IPC).
