@@ -24,6 +24,7 @@ mod harness;
 mod runner;
 mod subject;
 pub mod tiny;
+mod transport;
 
 pub use runner::{Verdict, run, verdicts};
 pub use subject::{Place, Subject};

@@ -36,6 +36,7 @@ pub(crate) fn all() -> Vec<Case> {
         stopping::cases(),
         references::cases(),
         passing::cases(),
+        crate::transport::all(),
     ];
     modules.into_iter().flatten().collect()
 }

@@ -1,0 +1,53 @@
+//! The contract of [`Transport`](gradwire_core::link::Transport), rule by rule, with no worker above it.
+//!
+//! The cases block, and give each end that must run at the same time a thread.
+
+mod delivery;
+mod ending;
+mod ends;
+mod listening;
+mod waking;
+
+use crate::harness::{Case, Outcome, Rig, family};
+
+/// A numbered rule in the documentation of the trait.
+#[derive(Clone, Copy)]
+struct Rule(&'static [&'static str; 1], &'static str);
+
+const T1: Rule = Rule(&["T1"], "a listener gives one independent connection for each `connect`");
+const T2: Rule = Rule(&["T2"], "every byte that is sent and flushed arrives");
+const T3: Rule = Rule(&["T3"], "bytes arrive in the order in which they were sent");
+const T4: Rule = Rule(&["T4"], "no byte arrives twice, and none is changed");
+const T5: Rule = Rule(&["T5"], "a sender waits for a stalled receiver, and nothing is dropped");
+const T6: Rule = Rule(&["T6"], "what was sent before `poll_close` ended arrives");
+const T7: Rule = Rule(&["T7"], "when one end goes, the other ends too, and for good");
+const T8: Rule = Rule(&["T8"], "an endpoint is its listener's alone, and then refuses and is free");
+const T9: Rule = Rule(&["T9"], "each method tries before it waits, and wakes its waker afterwards");
+
+impl Rule {
+    /// A case whose failure states this rule.
+    fn case(self, name: &str, body: impl Fn(&Rig) -> Outcome + Clone + 'static) -> Case {
+        let Self(rows @ [id], text) = self;
+        let judged = async move |rig: &Rig| {
+            body(rig).map_err(|how| format!("rule {id} is broken ({text}): {how}").into())
+        };
+        Case::new(name, rows, judged).needs_transport()
+    }
+}
+
+/// The cases whose names and bodies are those of functions.
+macro_rules! cases {
+    ($($rule:ident: $body:ident),* $(,)?) => {
+        vec![$(super::$rule.case(stringify!($body), $body)),*]
+    };
+}
+use cases;
+
+pub(crate) fn all() -> Vec<Case> {
+    let parts = [listening::cases(), delivery::cases(), ending::cases(), waking::cases()];
+    family("transport", parts.into_iter().flatten())
+}
+
+fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Outcome {
+    if holds { Ok(()) } else { Err(otherwise().into()) }
+}
