@@ -91,7 +91,8 @@ impl Options {
         // The tests' names have their rows, written as identifiers.
         let filter = self.filter.as_deref().unwrap_or("compile_fail");
         let filter = filter.trim_start_matches("any::any::").to_lowercase().replace('-', "_");
-        let names_a_row = ["call_", "group_", "ref_", "grad_"].iter().any(|row| filter.starts_with(row));
+        let names_a_row =
+            ["call_", "group_", "ref_", "grad_"].iter().any(|row| filter.starts_with(row));
         if !names_a_row && !filter.starts_with("compile_fail") {
             return Ok(());
         }
