@@ -24,7 +24,7 @@ pub use gradwire_zmq as zmq;
 /// names, or else [`Backend::Auto`]. With the feature `candle` it has gradients, optimizers and the
 /// built-in tensor operators.
 pub fn worker(name: impl Into<String>) -> Builder {
-    let builder = Builder::new(name).defaults(choices::Usual);
+    let builder = Builder::new(name).defaults(choices::Usual).extension(trace::Tracer::new());
     #[cfg(feature = "candle")]
     let builder = candle::install(builder);
     builder

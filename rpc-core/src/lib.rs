@@ -3,6 +3,7 @@
 mod kernel;
 pub mod link;
 mod services;
+pub mod trace;
 mod worker;
 
 pub use async_trait::async_trait;
