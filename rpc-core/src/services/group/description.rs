@@ -1,8 +1,8 @@
 //! Which group to join, where it meets, and as what.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -52,18 +52,6 @@ impl Group {
     /// stands and can call the members, but is not one of them.
     pub fn visit(meeting: impl MeetingPoint) -> Self {
         Self::new(meeting, u32::MAX, Membership::Visitor)
-    }
-
-    /// The fixed group that `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe.
-    pub fn from_env() -> Result<Self> {
-        fn variable<T: std::str::FromStr>(name: &str) -> Result<T> {
-            let text =
-                env::var(name).map_err(|_| Error::invalid(format!("`{name}` is not set")))?;
-            text.parse().map_err(|_| Error::invalid(format!("`{name}` cannot be {text:?}")))
-        }
-        let (rank, size) = (variable("RANK")?, variable("WORLD_SIZE")?);
-        let (host, port) = (variable::<String>("MASTER_ADDR")?, variable::<u16>("MASTER_PORT")?);
-        Ok(Self::fixed(format!("{host}:{port}").parse::<Address>()?, rank, size))
     }
 
     /// Names the group, so that workers of another job are refused should they come to its address.

@@ -5,6 +5,7 @@ pub(crate) mod description;
 pub(crate) mod events;
 mod host;
 pub(crate) mod joining;
+mod launch;
 mod roster;
 pub(crate) mod shutdown;
 pub(crate) mod sync;

@@ -1,0 +1,240 @@
+//! Finds a worker's place in its group in the variables that a launcher has set.
+
+mod hostlist;
+mod store;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::store::AgentStore;
+use self::variables::Variables;
+use super::description::{Group, MeetingPoint};
+use crate::kernel::address::{Address, Endpoint};
+use crate::kernel::error::{Error, Result};
+use crate::kernel::runtime::Runtime;
+
+const LOOPBACK: &str = "127.0.0.1";
+
+/// Where a job's port is chosen: under those that Linux and Kubernetes give out.
+const JOB_PORTS: std::ops::Range<u16> = 20_000..30_000;
+
+/// SLURM numbers a batch script and an interactive shell as steps too, from here up.
+const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Launcher {
+    Explicit,
+    Torchrun,
+    OpenMpi,
+    Mpich,
+    Slurm,
+    Kubernetes,
+}
+
+/// Each with its variables for rank and size. Launchers nest, and the innermost comes first.
+const LAUNCHERS: [(Launcher, &str, &str); 6] = [
+    (Launcher::Explicit, "GRADWIRE_RANK", "GRADWIRE_SIZE"),
+    (Launcher::Torchrun, "RANK", "WORLD_SIZE"),
+    (Launcher::OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    (Launcher::Mpich, "PMI_RANK", "PMI_SIZE"),
+    (Launcher::Slurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    (Launcher::Kubernetes, "JOB_COMPLETION_INDEX", "GRADWIRE_SIZE"),
+];
+
+impl Group {
+    /// The fixed group that this process's launcher describes. The first of these that is there counts:
+    ///
+    /// | launcher | rank | size | meets at |
+    /// |---|---|---|---|
+    /// | `gradwire run`, or you | `GRADWIRE_RANK` | `GRADWIRE_SIZE` | `GRADWIRE_ADDRESS` |
+    /// | `torchrun --no-python` | `RANK` | `WORLD_SIZE` | a free port, published in torchrun's store |
+    /// | Open MPI | `OMPI_COMM_WORLD_RANK` | `OMPI_COMM_WORLD_SIZE` | a port made from the job's id, if it has one host |
+    /// | MPICH | `PMI_RANK` | `PMI_SIZE` | `GRADWIRE_ADDRESS` |
+    /// | `srun` | `SLURM_PROCID` | `SLURM_STEP_NUM_TASKS` | the step's first host, at a port made from its id |
+    /// | a Kubernetes indexed Job | `JOB_COMPLETION_INDEX` | `GRADWIRE_SIZE` | `GRADWIRE_ADDRESS` |
+    ///
+    /// Under any of them `GRADWIRE_ADDRESS`, or else `MASTER_ADDR` with `MASTER_PORT`, chooses the
+    /// meeting point, and `GRADWIRE_GROUP` [names](Self::named) the group. The error names a
+    /// variable that is missing, malformed or at odds with another.
+    pub fn from_env() -> Result<Self> {
+        Self::try_from_env()?.ok_or_else(|| {
+            let ranks = LAUNCHERS.map(|(_, rank, _)| format!("`{rank}`")).join(", ");
+            Error::invalid(format!(
+                "no launcher started this process, since none of {ranks} gives it a rank: \
+                 start it with `gradwire run`, `torchrun --no-python`, `mpirun` or `srun`"
+            ))
+        })
+    }
+
+    /// As [`from_env`](Self::from_env), but gives `None` if no launcher started this process as a
+    /// rank, so that it can start its own workers.
+    pub fn try_from_env() -> Result<Option<Self>> {
+        describe(&std::env::vars_os().collect())
+    }
+}
+
+fn describe(variables: &Variables) -> Result<Option<Group>> {
+    let started_this = |(launcher, rank, _): &(Launcher, &str, &str)| {
+        variables.has(rank) && (*launcher != Launcher::Slurm || is_in_slurm_step(variables))
+    };
+    let Some((launcher, rank_name, size_name)) = LAUNCHERS.into_iter().find(started_this) else {
+        // A size without a rank is a launch that went wrong, and not a program run by itself.
+        let half =
+            LAUNCHERS.iter().find(|(_, rank, size)| variables.has(size) && !variables.has(rank));
+        return half.map_or(Ok(None), |(_, rank, size)| Err(variables::missing(rank, size)));
+    };
+    let rank: u32 = variables.required(rank_name, rank_name)?;
+    let size: u32 = variables.required(size_name, rank_name)?;
+    if let Some(stated) = variables.get::<u32>("GRADWIRE_SIZE")?.filter(|stated| *stated != size) {
+        return Err(Error::invalid(format!(
+            "`GRADWIRE_SIZE` is {stated}, but `{size_name}` is {size}"
+        )));
+    }
+    if rank >= size {
+        return Err(Error::invalid(format!(
+            "`{rank_name}` is {rank}, but `{size_name}` is {size}: ranks count from 0"
+        )));
+    }
+    let group = Place { variables, launcher, rank_name, rank, size }.group()?;
+    Ok(Some(variables.get::<String>("GRADWIRE_GROUP")?.into_iter().fold(group, Group::named)))
+}
+
+fn is_in_slurm_step(variables: &Variables) -> bool {
+    let is_special = matches!(variables.get("SLURM_STEP_ID"), Ok(Some(FIRST_SPECIAL_STEP..)));
+    variables.has("SLURM_STEP_NUM_TASKS") && !is_special
+}
+
+/// A rank and a size, for which the meeting point is yet to be found.
+struct Place<'a> {
+    variables: &'a Variables,
+    launcher: Launcher,
+    rank_name: &'a str,
+    rank: u32,
+    size: u32,
+}
+
+impl Place<'_> {
+    fn group(&self) -> Result<Group> {
+        let variables = self.variables;
+        if let Some(address) = variables.get("GRADWIRE_ADDRESS")? {
+            return self.at_given(address, "GRADWIRE_ADDRESS");
+        }
+        match self.launcher {
+            Launcher::Torchrun if variables.is_true("TORCHELASTIC_USE_AGENT_STORE") => {
+                self.by_agent_store()
+            }
+            _ if variables.has("MASTER_ADDR") => self.at_given(self.master()?, "MASTER_PORT"),
+            Launcher::OpenMpi if self.equals("OMPI_COMM_WORLD_LOCAL_SIZE", self.size)? => {
+                let job: String = variables.required("PMIX_NAMESPACE", self.rank_name)?;
+                let name = format!("mpi-{job}");
+                Ok(self.at(address(LOOPBACK, port_of(&name), "PMIX_NAMESPACE")?).named(name))
+            }
+            Launcher::Slurm => self.in_slurm_step(),
+            // `srun --mpi=pmi2` sets MPICH's variables too.
+            Launcher::Mpich
+                if self.equals("SLURM_PROCID", self.rank)?
+                    && self.equals("SLURM_STEP_NUM_TASKS", self.size)? =>
+            {
+                self.in_slurm_step()
+            }
+            _ => Err(Error::invalid(format!(
+                "`{}` is set, but not where to meet: set `GRADWIRE_ADDRESS` to rank 0's host and a free \
+                 port, such as `node1:29500`, or set `MASTER_ADDR` and `MASTER_PORT`",
+                self.rank_name
+            ))),
+        }
+    }
+
+    fn by_agent_store(&self) -> Result<Group> {
+        let store = self.master()?;
+        let run: String =
+            self.variables.required("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")?;
+        // The store outlives restarts. Agents on several hosts each count those for themselves, so
+        // there the key stays the same, and an address that is out of date is tried until it is replaced.
+        let (host, key) = if self.equals("LOCAL_WORLD_SIZE", self.size)? {
+            let restarts: u32 = self.variables.get("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
+            (LOOPBACK.to_owned(), format!("/gradwire/{run}/{restarts}"))
+        } else {
+            (self.variables.required("MASTER_ADDR", self.rank_name)?, format!("/gradwire/{run}"))
+        };
+        let host_at = Reachable(address(&host, 0, "MASTER_ADDR")?);
+        Ok(self.at(AgentStore { store, key, host_at }))
+    }
+
+    fn in_slurm_step(&self) -> Result<Group> {
+        let required = |name| self.variables.required::<String>(name, "SLURM_STEP_NUM_TASKS");
+        let name = format!("slurm-{}.{}", required("SLURM_JOB_ID")?, required("SLURM_STEP_ID")?);
+        let hosts = required("SLURM_STEP_NODELIST")?;
+        let first = hostlist::first(&hosts).ok_or_else(|| {
+            variables::malformed("SLURM_STEP_NODELIST", &hosts, "it lists no host")
+        })?;
+        let host = if self.equals("SLURM_STEP_NUM_NODES", 1)? { LOOPBACK } else { &first };
+        Ok(self.at(Reachable(address(host, port_of(&name), "SLURM_STEP_NODELIST")?)).named(name))
+    }
+
+    fn master(&self) -> Result<Address> {
+        let host: String = self.variables.required("MASTER_ADDR", self.rank_name)?;
+        address(&host, self.variables.required("MASTER_PORT", "MASTER_ADDR")?, "MASTER_ADDR")
+    }
+
+    fn equals(&self, name: &str, number: u32) -> Result<bool> {
+        Ok(self.variables.get(name)? == Some(number))
+    }
+
+    fn at_given(&self, address: Address, name: &str) -> Result<Group> {
+        if self.size > 1 && matches!(address.host_and_port(), Some((_, 0))) {
+            return Err(Error::invalid(format!(
+                "`{name}` gives port 0, where nobody could find rank 0"
+            )));
+        }
+        Ok(self.at(address))
+    }
+
+    fn at(&self, meeting: impl MeetingPoint) -> Group {
+        Group::fixed(meeting, self.rank, self.size)
+    }
+}
+
+/// `host`, which is from the variable `name`, may be an IPv6 address with or without its brackets.
+fn address(host: &str, port: u16, name: &str) -> Result<Address> {
+    let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
+    let text = if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+    text.parse().map_err(|_| variables::malformed(name, host, "it must be a host, with no port"))
+}
+
+/// The same on every machine and in every version, so it does not use the standard library's hash.
+fn port_of(job: &str) -> u16 {
+    let hash =
+        job.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(257).wrapping_add(byte.into()));
+    JOB_PORTS.start + (hash % JOB_PORTS.len() as u32) as u16
+}
+
+/// An address made from the name that a launcher has for rank 0's host.
+struct Reachable(Address);
+
+#[async_trait]
+impl MeetingPoint for Reachable {
+    /// Many systems list their own name under loopback, where the other hosts would wait in vain.
+    async fn host_at(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
+        let means_elsewhere =
+            |(host, _): &(&str, u16)| *host != "localhost" && host.parse::<IpAddr>().is_err();
+        if let Some((host, _)) = self.0.host_and_port().filter(means_elsewhere)
+            && matches!(self.0.resolve(&**runtime).await?, Endpoint::Ip(ip) if ip.ip().is_loopback())
+        {
+            return Err(Error::invalid(format!(
+                "the job spans hosts, but on rank 0's the name `{host}` means loopback: set \
+                 `GRADWIRE_ADDRESS` to an IP address that the others can reach, and a free port"
+            )));
+        }
+        Ok(self.0.clone())
+    }
+
+    async fn find(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
+        Ok(self.0.clone())
+    }
+}
