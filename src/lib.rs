@@ -8,6 +8,8 @@ pub use choices::{Backend, RuntimeKind};
 pub use gradwire_autograd as autograd;
 #[cfg(feature = "candle")]
 pub use gradwire_autograd::candle::{self, WorkerExt, candle_core, candle_nn};
+#[cfg(feature = "candle")]
+pub use gradwire_autograd::{checkpoint, nn, optim};
 pub use gradwire_core::*;
 #[cfg(feature = "nng")]
 pub use gradwire_nng as nng;

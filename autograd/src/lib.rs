@@ -8,9 +8,17 @@
 
 #[cfg(feature = "candle")]
 pub mod candle;
+#[cfg(feature = "candle")]
+pub mod checkpoint;
 mod context;
 pub mod engine;
 mod extension;
+#[cfg(feature = "candle")]
+mod float;
+#[cfg(feature = "candle")]
+pub mod nn;
+#[cfg(feature = "candle")]
+pub mod optim;
 mod parameter;
 mod pass;
 

@@ -23,9 +23,11 @@ pub type Context = crate::Context<Candle>;
 /// A candle variable with a version.
 pub type Parameter = crate::Parameter<Candle>;
 
-/// Gives the worker that `builder` makes gradient contexts for candle, and the built-in operators.
+/// Gives the worker that `builder` makes gradient contexts for candle, the built-in operators,
+/// and what it needs to own remote modules, optimizers and their checkpoints.
 pub fn install(builder: Builder) -> Builder {
-    operators::serve(crate::install::<Candle>(builder))
+    let builder = operators::serve(crate::install::<Candle>(builder));
+    crate::checkpoint::serve(crate::optim::serve_built_in(crate::nn::serve(builder)))
 }
 
 /// Opens gradient contexts of candle tensors on a [`Worker`].
