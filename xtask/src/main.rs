@@ -2,6 +2,7 @@
 
 mod conformance;
 mod shell;
+mod sim;
 mod tally;
 mod test;
 mod tools;
@@ -21,12 +22,18 @@ enum Task {
     Test,
     /// Runs the conformance suite on each backend and runtime.
     Conformance(conformance::Options),
+    /// Simulates groups of workers under faults, one for each seed.
+    Sim(sim::Seeds),
+    /// Fuzzes the decoders of handshakes, frames and payloads.
+    Fuzz(sim::Fuzzing),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test => test::run(),
         Task::Conformance(options) => conformance::run(&options),
+        Task::Sim(seeds) => sim::simulate(&seeds),
+        Task::Fuzz(fuzzing) => sim::fuzz(&fuzzing),
     };
     outcome.map_or_else(
         |error| {

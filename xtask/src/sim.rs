@@ -1,0 +1,52 @@
+//! `cargo xtask sim` and `cargo xtask fuzz`.
+
+use clap::Args;
+
+use crate::{Result, shell};
+
+#[derive(Args)]
+pub(crate) struct Seeds {
+    /// How many seeds to run.
+    #[arg(long, default_value_t = 300)]
+    seeds: u64,
+    /// The first of them.
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+}
+
+#[derive(Args)]
+pub(crate) struct Fuzzing {
+    /// How long to spend on each of the handshake, the frames and the payloads.
+    #[arg(long, default_value_t = 60)]
+    seconds: u32,
+}
+
+pub(crate) fn simulate(Seeds { seeds, first }: &Seeds) -> Result {
+    let mut cargo = shell::cargo();
+    cargo.args(["run", "--profile=checked", "-p", "gradwire-simulation", "--"]);
+    shell::run(cargo.args([format!("--seeds={seeds}"), format!("--first={first}")]))
+}
+
+/// Runs libFuzzer, which needs a C++ compiler, with the instrumentation that stable Rust has.
+pub(crate) fn fuzz(Fuzzing { seconds }: &Fuzzing) -> Result {
+    const INSTRUMENT: [&str; 5] = [
+        "-Cpasses=sancov-module",
+        "-Cllvm-args=-sanitizer-coverage-level=3",
+        "-Cllvm-args=-sanitizer-coverage-inline-8bit-counters",
+        "-Cllvm-args=-sanitizer-coverage-pc-table",
+        "-Cllvm-args=-sanitizer-coverage-trace-compares",
+    ];
+    let work = shell::root().join("target/fuzz");
+    for target in ["handshake", "frames", "payload"] {
+        let corpus = work.join(target);
+        std::fs::create_dir_all(&corpus)?;
+        let mut cargo = shell::cargo();
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", INSTRUMENT.join("\x1f")).env("CORPUS", &corpus);
+        // Naming the target keeps the instrumentation out of build scripts.
+        cargo.args(["run", "--target=host-tuple", "--manifest-path=conformance/simulation/fuzz/Cargo.toml"]);
+        cargo.arg("--target-dir").arg(&work).arg("--").arg(&corpus);
+        cargo.arg(format!("-artifact_prefix={}-", corpus.display()));
+        shell::run(cargo.args([&format!("-max_total_time={seconds}"), "-max_len=4096", "-verbosity=0", "-print_final_stats=1"]))?;
+    }
+    Ok(())
+}
