@@ -9,15 +9,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::roster;
+use super::tickets::{Answers, Ticket, Tickets};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
 use crate::kernel::runtime::{deadline_after, until};
-use crate::services::calls::destination::Destination;
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
-use crate::services::calls::outgoing::call;
-use crate::services::extension::CallForm;
+use crate::services::calls::outgoing::deliver;
 use crate::services::ledger::Ledger;
 use crate::services::node::Node;
 use crate::services::wire::{Packed, Wire};
@@ -27,7 +26,7 @@ const VERDICT_GRACE: Duration = Duration::from_secs(2);
 /// How many failed rounds are kept to tell their latecomers.
 const FAILED_ROUNDS_KEPT: usize = 1024;
 
-const MEET: RemoteFn<(RoundId, Option<Duration>, Packed), Vec<Packed>> =
+const MEET: RemoteFn<(RoundId, Ticket, Option<Duration>, Packed), Vec<Packed>> =
     RemoteFn::new("gradwire.group.meet").quiet();
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,12 +57,14 @@ struct Round {
 #[derive(Default)]
 pub(super) struct Collectives {
     begun: Mutex<BTreeMap<(Purpose, Vec<Incarnation>), u64>>,
+    tickets: Tickets,
     coordinated: Mutex<Coordinated>,
 }
 
 #[derive(Default)]
 struct Coordinated {
     rounds: BTreeMap<RoundId, Round>,
+    answers: BTreeMap<Incarnation, Answers<Outcome>>,
     closed: Option<Error>,
 }
 
@@ -107,6 +108,15 @@ impl<'a> Meeting<'a> {
         self.members.first().map_or(&self.node.info, |first| &first.peer)
     }
 
+    /// On the coordinator, waits until the next step has failed without it, as when another's timeout ends.
+    pub(super) async fn next_step_fails(&self) {
+        let next = RoundId { step: self.round.step + 1, ..self.round.clone() };
+        let collectives = &self.node.group.collectives;
+        let outcome =
+            collectives.coordinated.lock().rounds.entry(next).or_default().outcome.clone();
+        outcome.wait().await;
+    }
+
     /// Takes the next step: contributes `value`, and gives everyone's, by rank.
     pub(crate) async fn exchange<T: Wire<M>, M>(
         &mut self,
@@ -115,20 +125,22 @@ impl<'a> Meeting<'a> {
         self.round.step += 1;
         let now = self.node.runtime().now();
         let patience = self.deadline.map(|deadline| deadline.saturating_duration_since(now));
-        let to = self
-            .coordinator()
-            .target()
-            .with_timeout(patience.map(|patience| patience + VERDICT_GRACE));
-        let arguments = (self.round.clone(), patience, Packed::new(&value)?);
+        let (ticket, coordinator) =
+            (self.node.group.collectives.tickets.draw(), self.coordinator());
+        let arguments = (self.round.clone(), ticket.0, patience, Packed::new(&value)?);
         drop(value);
-        let values = call(self.node, to, MEET, &arguments, CallForm::Future).await?;
+        let answer = async { deliver(self.node, coordinator, MEET, arguments).await.0 };
+        let cut_off = self.deadline.map(|deadline| deadline.max(now) + VERDICT_GRACE);
+        let late =
+            || Err(Error::new(ErrorKind::Timeout, format!("timed out waiting for {coordinator}")));
+        let values = until(self.node.runtime(), cut_off, answer).await.unwrap_or_else(late)?;
         let members = self.members.iter().map(|member| member.peer.clone());
         members.zip(values).map(|(member, value)| Ok((member, value.unpack()?))).collect()
     }
 }
 
 pub(super) fn serve(functions: &mut Functions) {
-    functions.add(MEET, |call, (id, patience, value)| async move {
+    functions.add(MEET, |call, (id, ticket, patience, value)| async move {
         let node = call.node();
         node.group.joined().await?;
         let stranger = || {
@@ -140,7 +152,7 @@ pub(super) fn serve(functions: &mut Functions) {
         members.iter().for_each(|member| roster::watch(node, member));
 
         let collectives = &node.group.collectives;
-        let outcome = collectives.arrive(&id, &members, call.caller(), value)?;
+        let outcome = collectives.arrive(&id, &members, call.caller(), ticket, value)?;
         let deadline = deadline_after(node.runtime().now(), patience);
         if until(node.runtime(), deadline, outcome.wait()).await.is_none() {
             collectives.expire(&id, &members);
@@ -155,9 +167,14 @@ impl Collectives {
         id: &RoundId,
         members: &[Arc<Ledger>],
         who: &WorkerInfo,
+        ticket: Ticket,
         value: Packed,
     ) -> Result<Outcome> {
         let mut coordinated = self.coordinated.lock();
+        let earlier = coordinated.answers.get(&who.incarnation());
+        if let Some(outcome) = earlier.and_then(|answers| answers.given(ticket)) {
+            return Ok(outcome);
+        }
         // Asked under the lock, so that `fail_all_with` either sees this round or came before it.
         members.iter().try_for_each(|member| member.check_present())?;
         coordinated.closed.clone().map_or(Ok(()), Err)?;
@@ -172,6 +189,7 @@ impl Collectives {
                 .collect()));
             coordinated.rounds.remove(id);
         }
+        coordinated.answers.entry(who.incarnation()).or_default().give(ticket, outcome.clone());
         Ok(outcome)
     }
 
@@ -193,7 +211,8 @@ impl Collectives {
 
     pub(super) fn fail_all_with(&self, member: Incarnation, error: &Error) {
         self.begun.lock().retain(|(_, members), _| !members.contains(&member));
-        let rounds = &mut self.coordinated.lock().rounds;
+        let Coordinated { rounds, answers, .. } = &mut *self.coordinated.lock();
+        answers.remove(&member);
         for (_, round) in rounds.extract_if(.., |id, _| id.members.contains(&member)) {
             round.outcome.set(Err(error.clone()));
         }

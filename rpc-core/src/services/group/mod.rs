@@ -9,6 +9,7 @@ mod launch;
 mod roster;
 pub(crate) mod shutdown;
 pub(crate) mod sync;
+mod tickets;
 
 use std::future::Future;
 use std::sync::Arc;
