@@ -8,7 +8,9 @@ use gradwire_core::{ErrorKind, Worker, block_on, join_all};
 
 use super::blob::{Blob, KIB};
 use super::probe::*;
-use crate::harness::{Case, Counter, Outcome, Rig, case, fails_with, family, within};
+use crate::harness::{
+    Case, Counter, Fault, Frames, Outcome, Rig, case, fails_with, family, within,
+};
 
 pub(super) fn cases() -> Vec<Case> {
     family(
@@ -19,6 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(barrier_waits_for_the_last, "GROUP-15"),
             case!(barriers_among_some, "GROUP-16"),
             case!(barriers_from_several_threads, "GROUP-17"),
+            case!(collectives_outlast_broken_links, "GROUP-13", "FAULT-1").with_faults(),
         ],
     )
 }
@@ -108,5 +111,30 @@ async fn barriers_from_several_threads(rig: &Rig) -> Outcome {
         }
     });
     assert_eq!(passed.get(), 3 * threads * rounds);
+    Ok(())
+}
+
+/// If a broken link failed a collective for one member alone, the others would wait for ever.
+async fn collectives_outlast_broken_links(rig: &Rig) -> Outcome {
+    const MEET: &str = "gradwire.group.meet";
+    const PROBE: &str = "gradwire.group.probe";
+    let workers = rig.workers::<3>(|builder| builder).await?;
+    let losses = [
+        ("b", Frames::Requests(MEET)),
+        ("a", Frames::RepliesTo(MEET)),
+        ("a", Frames::Requests(PROBE)),
+        ("c", Frames::RepliesTo(PROBE)),
+    ];
+    for (sender, frames) in losses {
+        let lost = rig.faults().on(sender, frames, Fault::Break, 3);
+        let members = workers.iter().map(async |worker| {
+            for round in 0..3 {
+                assert!(worker.all_gather(round, None).await?.values().eq(&[round; 3]));
+            }
+            worker.sync(None).await
+        });
+        join_all(members).await?;
+        assert_eq!(lost.hits().get(), 3);
+    }
     Ok(())
 }

@@ -22,6 +22,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(blocking_callers_wait_their_turn, "CALL-29"),
         case!(many_senders_share_one_limit, "CALL-29"),
         case!(peer_that_stops_reading, "CALL-29").with_process(frozen_callee),
+        case!(caller_that_stops_reading_gets_no_more_replies, "CALL-29").with_faults(),
         case!(request_waiting_for_credit_never_starts, "CALL-25"),
         case!(small_call_overtakes_a_transfer, "CALL-31").with_faults(),
         case!(flood_holds_up_no_small_call_or_heartbeat, "CALL-31"),
@@ -209,6 +210,25 @@ async fn peer_that_stops_reading(rig: &Rig) -> Outcome {
     assert_eq!(a.call("a", ECHO, 2).await?, 2);
     b.thaw();
     Ok(join_all(accepted).await.map(drop)?)
+}
+
+async fn caller_that_stops_reading_gets_no_more_replies(rig: &Rig) -> Outcome {
+    const LARGE_REPLY: RemoteFn<(), Blob> = RemoteFn::new("large_reply");
+    let replies = Counter::new();
+    let [a, _b] = rig
+        .workers(|builder| {
+            tight(builder).serve_with(LARGE_REPLY, &replies, |replies, _, ()| async move {
+                Ok(Blob::new(LOAD, replies.add() as u64))
+            })
+        })
+        .await?;
+    let (full, mut calls) = (rig.faults().on("b", Frames::Chunks, Fault::Stall, 1), Vec::new());
+    while within(BRIEF, replies.reached(calls.len())).await.is_some() {
+        assert!(calls.len() < 16 * ROOM, "replies pile up without bound");
+        calls.push(a.call("b", LARGE_REPLY, ()));
+    }
+    drop(full);
+    Ok(join_all(calls).await.map(drop)?)
 }
 
 async fn request_waiting_for_credit_never_starts(rig: &Rig) -> Outcome {

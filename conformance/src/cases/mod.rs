@@ -14,8 +14,11 @@ mod open_groups;
 mod passing;
 mod probe;
 mod references;
+mod reinit;
 mod stopping;
 mod strangers;
+mod sync;
+mod training;
 
 use crate::harness::Case;
 
@@ -34,6 +37,9 @@ pub(crate) fn all() -> Vec<Case> {
         open_groups::cases(),
         collectives::cases(),
         stopping::cases(),
+        sync::cases(),
+        reinit::cases(),
+        training::cases(),
         references::cases(),
         passing::cases(),
         crate::transport::all(),

@@ -1,6 +1,7 @@
 //! Handlers that make calls of their own.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use gradwire_core::{Builder, Destination, ErrorKind, RemoteFn, Worker, block_on, join_all};
 use parking_lot::Mutex;
@@ -17,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(inner_failure_names_its_origin, "CALL-11", "CALL-12"),
             case!(dropping_cancels_the_whole_chain, "CALL-25"),
             case!(timeout_cancels_the_whole_chain, "CALL-25"),
+            case!(inner_call_gets_the_earlier_deadline, "CALL-25"),
             case!(async_handlers_in_every_shape, "CALL-26"),
             case!(waiting_handlers_hold_no_thread, "CALL-26"),
             case!(server_averages_in_rounds, "CALL-27"),
@@ -115,6 +117,31 @@ async fn timeout_cancels_the_whole_chain(rig: &Rig) -> Outcome {
             break;
         }
     }
+    Ok(())
+}
+
+async fn inner_call_gets_the_earlier_deadline(rig: &Rig) -> Outcome {
+    /// Goes on with each of the timeouts in turn, and gives the time that is left at the end.
+    const TIME_LEFT: RemoteFn<Vec<Option<Duration>>, Option<Duration>> = RemoteFn::new("time_left");
+    let [a, _b] = rig
+        .workers(|builder| {
+            builder.serve(TIME_LEFT, |cx, mut timeouts| async move {
+                let Some(timeout) = timeouts.pop() else {
+                    return Ok(cx.deadline().map(|deadline| deadline - Instant::now()));
+                };
+                Ok(cx
+                    .worker()
+                    .call(cx.caller().target().with_timeout(timeout), TIME_LEFT, timeouts)
+                    .await?)
+            })
+        })
+        .await?;
+    let (short, long) = (Some(AMPLE), Some(10 * AMPLE));
+    for timeouts in [[short, long], [long, short], [short, None], [None, short]] {
+        let left = a.call("b".without_timeout(), TIME_LEFT, timeouts.to_vec()).await?;
+        assert!(left.is_some_and(|left| (AMPLE / 2..=AMPLE).contains(&left)), "{left:?}");
+    }
+    assert_eq!(a.call("b".without_timeout(), TIME_LEFT, vec![None]).await?, None);
     Ok(())
 }
 

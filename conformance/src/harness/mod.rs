@@ -17,4 +17,4 @@ pub(crate) use perform::perform;
 pub(crate) use process::{Orders, Process};
 pub(crate) use rig::{REPORTS, Rig};
 pub(crate) use seat::Seat;
-pub(crate) use waiting::{Counter, DropGuard, Gate, eventually, fails_with, pause, within};
+pub(crate) use waiting::{Counter, DropGuard, Gate, eventually, fails_with, within};
