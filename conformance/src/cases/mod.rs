@@ -7,6 +7,7 @@ mod deaths;
 mod faults;
 mod flow;
 mod futures;
+mod gradients;
 mod groups;
 mod limits;
 mod nested;
@@ -43,6 +44,7 @@ pub(crate) fn all() -> Vec<Case> {
         references::cases(),
         passing::cases(),
         crate::transport::all(),
+        gradients::cases(),
     ];
     modules.into_iter().flatten().collect()
 }

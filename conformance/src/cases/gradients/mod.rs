@@ -1,0 +1,43 @@
+//! Gradient contexts and backward passes. Each case is written once, and runs on every engine.
+
+mod cleanup;
+mod contexts;
+mod failures;
+mod graphs;
+mod lab;
+mod math;
+mod passes;
+mod random;
+#[cfg(feature = "candle")]
+mod tensors;
+
+use self::math::Math;
+use crate::harness::{Case, family};
+use crate::tiny::Tiny;
+
+/// The case that runs the function `body` on the engine `E`.
+macro_rules! engine_case {
+    ($body:ident $(, $row:literal)*) => {
+        Case::new(format!("{}_on_{}", stringify!($body), E::NAME), &[$($row),*], $body::<E>)
+    };
+}
+use engine_case;
+
+pub(super) fn cases() -> Vec<Case> {
+    let cases = on::<Tiny>();
+    #[cfg(feature = "candle")]
+    let cases = cases.chain(on::<gradwire_autograd::candle::Candle>()).chain(tensors::cases());
+    cases.collect()
+}
+
+fn on<E: Math>() -> impl Iterator<Item = Case> {
+    let gradients = [
+        contexts::cases::<E>(),
+        graphs::cases::<E>(),
+        passes::cases::<E>(),
+        failures::cases::<E>(),
+        random::cases::<E>(),
+    ];
+    let gradients = family("gradients", gradients.into_iter().flatten());
+    gradients.into_iter().chain(family("cleanup", cleanup::cases::<E>()))
+}
