@@ -24,7 +24,10 @@ const MOST_ELEMENTS_INLINE: usize = 1 << 14;
 /// | `cat` | a list of tensors; optionally a dimension |
 /// | `ones`, `zeros` | a shape; optionally an element type, by default `f32` |
 ///
-/// Floats of different precision are widened first. An unknown name fails with
+/// `div`, `mean`, `neg`, `exp`, `log`, `sqrt` and `tanh` need floats. Floats of different precision
+/// are widened first, and `F8E4M3` is refused.
+///
+/// An unknown name fails with
 /// [`ErrorKind::UnknownFunction`], a wrong number of arguments with [`ErrorKind::Invalid`], and an
 /// argument of the wrong type with [`ErrorKind::Decode`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -115,12 +118,14 @@ impl Operator {
             "add" => self.elementwise(Tensor::broadcast_add),
             "sub" => self.elementwise(Tensor::broadcast_sub),
             "mul" => self.elementwise(Tensor::broadcast_mul),
-            "div" => self.elementwise(Tensor::broadcast_div),
+            "div" => self.needs_floats().and_then(|()| self.elementwise(Tensor::broadcast_div)),
             "matmul" => self.matmul(),
             "sum" => self.reduce(Tensor::sum_all, |tensor, dim| tensor.sum(dim)),
-            "mean" => self.reduce(Tensor::mean_all, |tensor, dim| tensor.mean(dim)),
+            "mean" => self
+                .needs_floats()
+                .and_then(|()| self.reduce(Tensor::mean_all, |tensor, dim| tensor.mean(dim))),
             "relu" => self.unary(Tensor::relu),
-            "neg" => self.unary(Tensor::neg),
+            "neg" => self.of_floats(Tensor::neg),
             "exp" => self.of_floats(Tensor::exp),
             "log" => self.of_floats(Tensor::log),
             "sqrt" => self.of_floats(Tensor::sqrt),
@@ -142,18 +147,24 @@ impl Operator {
     }
 
     fn of_floats(&self, apply: Unary) -> Result<Tensor> {
-        self.takes(1, 1)?;
-        if self.tensor(0)?.dtype().is_int() {
-            return Err(self.wrong_type(0, "a tensor of floats"));
-        }
+        self.needs_floats()?;
         self.unary(apply)
+    }
+
+    /// On integers candle would panic, or give nonsense.
+    fn needs_floats(&self) -> Result<()> {
+        let is_int = |operand: &Operand| matches!(&operand.0, Value::Tensor(tensor) if tensor.dtype().is_int());
+        self.1
+            .iter()
+            .position(is_int)
+            .map_or(Ok(()), |index| Err(self.wrong_type(index, "a tensor of floats")))
     }
 
     fn elementwise(&self, apply: Binary) -> Result<Tensor> {
         self.takes(2, 2)?;
         let left = self.tensor(0)?;
         let right = match &self.1[1].0 {
-            Value::Tensor(right) => Ok(right.clone()),
+            Value::Tensor(_) => Ok(self.tensor(1)?.clone()),
             Value::Number(number) => {
                 Tensor::new(*number, &Device::Cpu).and_then(|n| n.to_dtype(left.dtype()))
             }
@@ -234,6 +245,10 @@ impl Operator {
 
     fn tensor(&self, index: usize) -> Result<&Tensor> {
         match &self.1[index].0 {
+            // candle's conversion of this type to `f64` never returns.
+            Value::Tensor(tensor) if tensor.dtype() == DType::F8E4M3 => {
+                Err(self.wrong_type(index, "a tensor of a wider type"))
+            }
             Value::Tensor(tensor) => Ok(tensor),
             _ => Err(self.wrong_type(index, "a tensor")),
         }

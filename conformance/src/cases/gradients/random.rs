@@ -194,8 +194,10 @@ impl<E: Math> Run<E> {
             if program.fails {
                 return Err(PLANNED_FAILURE.into());
             }
-            let sum = |terms: &Vec<usize>| terms[1..].iter().fold(values[terms[0]].clone(), |sum, &term| sum + &values[term]);
-Ok(program.outputs.iter().map(sum).collect())
+            let sum = |terms: &Vec<usize>| {
+                terms[1..].iter().fold(values[terms[0]].clone(), |sum, &term| sum + &values[term])
+            };
+            Ok(program.outputs.iter().map(sum).collect())
         })
     }
 

@@ -92,6 +92,8 @@ fn counting(dims: &[usize]) -> Outcome<Tensor> {
 fn contents(tensor: &Tensor) -> Outcome<(DType, Vec<usize>, Vec<f64>)> {
     let values = match tensor.elem_count() {
         0 => Vec::new(),
+        // candle's direct conversion from this type never returns.
+        _ if tensor.dtype() == DType::F8E4M3 => contents(&tensor.to_dtype(DType::F32)?)?.2,
         _ => tensor.flatten_all()?.to_dtype(DType::F64)?.to_vec1()?,
     };
     Ok((tensor.dtype(), tensor.dims().to_vec(), values))
@@ -325,6 +327,16 @@ async fn operator_mistakes_have_their_own_errors(rig: &Rig) -> Outcome {
             "argument 0 of `relu` must be a tensor, but is a number",
         ),
         (op("exp").arg(x.to_dtype(DType::I64)?), ErrorKind::Decode, "must be a tensor of floats"),
+        (
+            op("div").arg(x.to_dtype(DType::U8)?).arg(0.0),
+            ErrorKind::Decode,
+            "must be a tensor of floats",
+        ),
+        (
+            op("add").arg(x.to_dtype(DType::F64)?).arg(x.to_dtype(DType::F8E4M3)?),
+            ErrorKind::Decode,
+            "a wider type",
+        ),
         (op("matmul").arg(&x).arg(&x), ErrorKind::Failed, "shape mismatch"),
         (op("ones").arg([1 << 20, 1 << 20]), ErrorKind::LimitExceeded, "message_bytes"),
         (op("zeros").arg([usize::MAX, 2]), ErrorKind::LimitExceeded, "address space"),
