@@ -20,7 +20,8 @@ pub(crate) struct Split {
 pub(crate) fn load() -> (Split, Split) {
     let compressed: &[u8] = include_bytes!("../data/digits.csv.gz");
     let text = io::read_to_string(GzDecoder::new(compressed)).expect("the bundled file is sound");
-    let mut splits = [(); 2].map(|()| Split { pixels: Vec::new(), labels: Vec::new(), width: PIXELS });
+    let mut splits =
+        [(); 2].map(|()| Split { pixels: Vec::new(), labels: Vec::new(), width: PIXELS });
     for (row, line) in text.lines().enumerate() {
         let numbers = line.split(',').map(|number| number.parse().expect("it holds only numbers"));
         let numbers: Vec<f32> = numbers.collect();

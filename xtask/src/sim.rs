@@ -43,10 +43,19 @@ pub(crate) fn fuzz(Fuzzing { seconds }: &Fuzzing) -> Result {
         let mut cargo = shell::cargo();
         cargo.env("CARGO_ENCODED_RUSTFLAGS", INSTRUMENT.join("\x1f")).env("CORPUS", &corpus);
         // Naming the target keeps the instrumentation out of build scripts.
-        cargo.args(["run", "--target=host-tuple", "--manifest-path=conformance/simulation/fuzz/Cargo.toml"]);
+        cargo.args([
+            "run",
+            "--target=host-tuple",
+            "--manifest-path=conformance/simulation/fuzz/Cargo.toml",
+        ]);
         cargo.arg("--target-dir").arg(&work).arg("--").arg(&corpus);
         cargo.arg(format!("-artifact_prefix={}-", corpus.display()));
-        shell::run(cargo.args([&format!("-max_total_time={seconds}"), "-max_len=4096", "-verbosity=0", "-print_final_stats=1"]))?;
+        shell::run(cargo.args([
+            &format!("-max_total_time={seconds}"),
+            "-max_len=4096",
+            "-verbosity=0",
+            "-print_final_stats=1",
+        ]))?;
     }
     Ok(())
 }

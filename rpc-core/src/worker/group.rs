@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::Worker;
-use crate::kernel::error::Result;
+use crate::kernel::error::{Error, Result};
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::runtime::deadline_after;
 use crate::services::calls::destination::Destination;
@@ -105,6 +105,14 @@ impl Worker {
     /// As [`shutdown`](Self::shutdown), but gives up waiting after `timeout`.
     pub async fn shutdown_within(&self, timeout: Duration) -> Result<()> {
         shutdown::shutdown(&self.node, self.deadline(timeout)).await
+    }
+
+    /// Stops over an error, without waiting for the group's work, and tells the peers why.
+    ///
+    /// Their calls to this worker, and their own shutdown, then fail with `cause` in the message.
+    /// Dropping the future stops the worker abruptly.
+    pub async fn abandon(&self, cause: &Error) {
+        shutdown::leave(&self.node, Some(cause.clone())).await;
     }
 
     /// Stops at once, without waiting for peers. To them it is a death.

@@ -38,10 +38,16 @@ pub(crate) async fn shutdown(node: &Arc<Node>, deadline: Option<Instant>) -> Res
         }
     };
     let leaks = check_leaks(node);
-    node.tasks.stop();
-    node.group.end_waits(&node.info, outcome.as_ref().err());
-    node.agent.leave(outcome.clone().err()).await;
+    leave(node, outcome.clone().err()).await;
     outcome.and(leaks)
+}
+
+/// Ends this worker's work, tells its peers, and stops.
+pub(crate) async fn leave(node: &Arc<Node>, cause: Option<Error>) {
+    let _stop = StopOnDrop(node.clone());
+    node.tasks.stop();
+    node.group.end_waits(&node.info, cause.as_ref());
+    node.agent.leave(cause).await;
 }
 
 async fn stop_together(node: &Arc<Node>, deadline: Option<Instant>) -> Result<()> {
