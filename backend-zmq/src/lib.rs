@@ -23,16 +23,19 @@ use socket2::SockAddr;
 use crate::dealer::Dealer;
 use crate::router::Router;
 
+/// A context has 1,023 sockets. A DEALER takes three with its monitor, and a fourth to close.
+const DEALERS_IN_A_CONTEXT: usize = 200;
+
 /// The agent that runs on [`Zmq`].
 pub type ZmqAgent = LinkAgent<Zmq>;
 
 /// Carries frames over ZeroMQ, at addresses such as `zmq://127.0.0.1:29500` (TCP) and
 /// `zmq:///run/job.sock` (IPC).
 ///
-/// libzmq runs two threads for a listener, and two for all outgoing connections together.
+/// libzmq runs two threads for a listener, and two for every 200 outgoing connections.
 #[derive(Clone, Default)]
 pub struct Zmq {
-    /// Its threads end with the last connection.
+    /// The latest context. Its threads end with its last connection.
     dialling: Arc<Mutex<Weak<zmq::Context>>>,
 }
 
@@ -44,7 +47,8 @@ impl Zmq {
 
     fn dialling_context(&self) -> Arc<zmq::Context> {
         let mut shared = self.dialling.lock();
-        let context = shared.upgrade().unwrap_or_default();
+        let has_room = shared.strong_count() < DEALERS_IN_A_CONTEXT;
+        let context = shared.upgrade().filter(|_| has_room).unwrap_or_default();
         *shared = Arc::downgrade(&context);
         context
     }
@@ -119,5 +123,18 @@ impl Url {
             }
             _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "ZeroMQ needs a port or a path")),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dealers_share_a_context_until_it_is_full() {
+        let zmq = Zmq::new();
+        let held: Vec<_> = (0..=DEALERS_IN_A_CONTEXT).map(|_| zmq.dialling_context()).collect();
+        assert_eq!(Arc::strong_count(&held[0]), DEALERS_IN_A_CONTEXT);
+        assert_eq!(Arc::strong_count(&held[DEALERS_IN_A_CONTEXT]), 1);
     }
 }
