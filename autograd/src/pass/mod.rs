@@ -18,6 +18,7 @@ use std::sync::{Arc, OnceLock};
 use gradwire_core::{Error, ErrorKind, Incarnation, Result, WorkerInfo};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tracing::{Instrument, debug_span};
 
 use self::discovery::Discovery;
 use self::drive::Progress;
@@ -66,7 +67,8 @@ pub(crate) async fn run<E: Engine>(
     let seeds = seeds::<E>(losses)?;
     let serial = context.autograd.passes_begun.fetch_add(1, Ordering::Relaxed);
     let pass = Pass::join(context, context.worker().info().clone(), serial, graph, losses)?;
-    pass.drive(seeds, None).await?;
+    let span = debug_span!("backward", worker = pass.origin.name(), context = %context.id());
+    pass.drive(seeds, None).instrument(span).await?;
     pass.succeeded.store(true, Ordering::Relaxed);
     Ok(())
 }

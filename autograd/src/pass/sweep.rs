@@ -12,6 +12,7 @@ use futures_util::future::{Either, FutureExt, select};
 use futures_util::task::AtomicWaker;
 use gradwire_core::{BoxFuture, Error, ErrorKind, Result, Worker};
 use parking_lot::Mutex;
+use tracing::{Instrument, debug_span};
 
 use super::{FIRST_LOSS, Graph};
 use crate::context::Context;
@@ -162,7 +163,8 @@ impl<E: Engine> Sweep<E> {
             }
             sweep.commit(&serials, graph)
         };
-        Running { sweep: self, work: Box::pin(work) }
+        let span = debug_span!("sweep", roots = self.roots().len());
+        Running { sweep: self, work: Box::pin(work.instrument(span)) }
     }
 
     async fn differentiate(&self) -> Result<()> {

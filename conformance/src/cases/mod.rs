@@ -16,9 +16,11 @@ mod passing;
 mod probe;
 mod references;
 mod reinit;
+mod snapshots;
 mod stopping;
 mod strangers;
 mod sync;
+mod traces;
 mod training;
 
 use crate::harness::Case;
@@ -43,6 +45,8 @@ pub(crate) fn all() -> Vec<Case> {
         training::cases(),
         references::cases(),
         passing::cases(),
+        snapshots::cases(),
+        traces::cases(),
         crate::transport::all(),
         gradients::cases(),
     ];

@@ -26,6 +26,7 @@ pub(crate) struct Case {
     pub(crate) full_only: bool,
     pub(crate) limit: Option<Duration>,
     pub(crate) log_level: Level,
+    pub(crate) traced: bool,
 }
 
 /// The case whose name and body are those of a function.
@@ -59,6 +60,7 @@ impl Case {
             full_only: false,
             limit: None,
             log_level: Level::DEBUG,
+            traced: false,
         }
     }
 
@@ -95,6 +97,11 @@ impl Case {
     /// [`Rig::logs`] holds everything, down to the finest level.
     pub(crate) fn with_all_logs(self) -> Self {
         Self { log_level: Level::TRACE, ..self }
+    }
+
+    /// [`Rig::recorder`] keeps its spans and events.
+    pub(crate) fn traced(self) -> Self {
+        Self { traced: true, ..self }
     }
 
     /// Each [`Rig::process`] runs `body`, and then serves until the case ends.

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use gradwire_core::link::{LinkAgent, Transport};
+use gradwire_core::trace::Recorder;
 use gradwire_core::{
     Address, Builder, Endpoint, Group, Result, RpcAgent, Runtime, Worker, join_all,
 };
@@ -41,7 +42,7 @@ impl Rig {
     pub(super) fn new(subject: Subject, case: &Case, orders: Orders) -> Outcome<Self> {
         Ok(Self {
             parent: Line::to_parent()?,
-            logs: Logs::install(case.log_level),
+            logs: Logs::install(case.log_level, case.traced),
             runtime: Arc::new(Counted::new(subject.start_runtime()?)),
             faults: case.faults.then(Faults::default),
             subject,
@@ -188,6 +189,10 @@ impl Rig {
     /// What this process has logged so far.
     pub(crate) fn logs(&self) -> String {
         self.logs.text()
+    }
+
+    pub(crate) fn recorder(&self) -> &Recorder {
+        self.logs.recorder.as_ref().expect("the case must be declared `traced`")
     }
 
     /// Has a measurement printed after the run. It is for people: cases do not assert times.
