@@ -1,0 +1,103 @@
+//! `gradwire status`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use gradwire::{Address, Destination, Group, RuntimeKind, Snapshot, WorkerInfo};
+use serde_json::{Value, json};
+
+use crate::Result;
+
+/// How many of a member's oldest calls the text lists.
+const CALLS_SHOWN: usize = 5;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Where the group meets, such as `node1:29500`.
+    address: Address,
+    /// The group's name, if it has one.
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+    /// Prints JSON, with up to 1,000 calls for each member and its traffic by peer and function.
+    #[arg(long)]
+    json: bool,
+    /// How long to wait for the group, and then for its members.
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = crate::seconds)]
+    timeout: Duration,
+}
+
+type Member = (WorkerInfo, gradwire::Result<Snapshot>);
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let members = gradwire::block_on(visit(options))?;
+    let mut out = io::stdout().lock();
+    if options.json {
+        writeln!(out, "{:#}", json!({"members": Vec::from_iter(members.iter().map(as_json))}))?;
+    } else {
+        members.iter().try_for_each(|member| write_text(&mut out, member))?;
+    }
+    let all_answered = members.iter().all(|(_, snapshot)| snapshot.is_ok());
+    Ok(if all_answered { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn visit(options: &Options) -> gradwire::Result<Vec<Member>> {
+    let others = [RuntimeKind::Smol, RuntimeKind::AsyncStd];
+    let runtime = (RuntimeKind::Tokio.start())
+        .or_else(|error| others.into_iter().find_map(|kind| kind.start().ok()).ok_or(error))?;
+    let group = Group::visit(options.address.clone()).join_timeout(options.timeout);
+    let group = options.group.iter().fold(group, Group::named);
+    let joined = gradwire::worker("status").runtime(runtime).join(group).await;
+    let visitor =
+        joined.map_err(|error| error.context(format_args!("cannot visit {}", options.address)))?;
+
+    let roster = visitor.roster();
+    let asked = Vec::from_iter(
+        roster.iter().map(|member| visitor.snapshot_of(member.within(options.timeout))),
+    );
+    let mut members = Vec::new();
+    for (member, snapshot) in roster.into_iter().zip(asked) {
+        members.push((member, snapshot.await));
+    }
+    visitor.shutdown_within(options.timeout).await?;
+    Ok(members)
+}
+
+/// Names of counts and functions are a peer's text, so they are escaped.
+fn write_text(out: &mut impl Write, (member, snapshot): &Member) -> io::Result<()> {
+    writeln!(out, "rank {} {}", member.rank(), member.name())?;
+    let snapshot = match snapshot {
+        Ok(snapshot) => snapshot,
+        Err(error) => return writeln!(out, "  no answer: {error}"),
+    };
+    for (name, count) in &snapshot.counts {
+        writeln!(out, "  {:<24} {count}", name.escape_debug().to_string())?;
+    }
+    for call in snapshot.calls.iter().take(CALLS_SHOWN) {
+        let function = call.function.escape_debug();
+        writeln!(out, "  waiting {:.1?} for `{function}` on {}", call.age, call.peer)?;
+    }
+    Ok(())
+}
+
+fn as_json((member, snapshot): &Member) -> Value {
+    let (rank, name) = (member.rank(), member.name());
+    let snapshot = match snapshot {
+        Ok(snapshot) => snapshot,
+        Err(error) => return json!({"rank": rank, "name": name, "error": error.to_string()}),
+    };
+    let calls = snapshot.calls.iter().map(|call| {
+        json!({"peer": call.peer.name(), "function": call.function, "age_s": call.age.as_secs_f64()})
+    });
+    let traffic = snapshot.traffic.iter().map(|to| {
+        json!({
+            "peer": to.peer.name(), "function": to.function, "calls": to.calls, "errors": to.errors,
+            "bytes_sent": to.bytes_sent, "bytes_received": to.bytes_received,
+            "p50_s": to.p50.as_secs_f64(), "p90_s": to.p90.as_secs_f64(), "p99_s": to.p99.as_secs_f64(),
+        })
+    });
+    json!({
+        "rank": rank, "name": name, "counts": snapshot.counts,
+        "calls": Vec::from_iter(calls), "traffic": Vec::from_iter(traffic),
+    })
+}
