@@ -93,18 +93,18 @@ fn killed_and_started_again_it_ends_as_an_unbroken_run_does() {
 
 /// The process of `rank` in a run that has started its own.
 fn process_of(run: &Running, rank: usize) -> Pid {
-    let is_it = |pid: &Pid| {
-        let environment =
-            fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
-        environment
-            .split(|byte| *byte == 0)
-            .any(|variable| variable == format!("GRADWIRE_RANK={rank}").as_bytes())
+    let read = |pid: Pid, file: &str| {
+        fs::read_to_string(format!("/proc/{}/{file}", pid.as_raw_pid())).unwrap_or_default()
     };
-    let processes = fs::read_dir("/proc")
+    let (parent, variable) =
+        (format!("\nPPid:\t{}\n", run.pid().as_raw_pid()), format!("GRADWIRE_RANK={rank}\0"));
+    let is_it = |pid: &Pid| {
+        read(*pid, "status").contains(&parent) && read(*pid, "environ").contains(&variable)
+    };
+    let mut processes = fs::read_dir("/proc")
         .unwrap()
         .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?));
-    let mut ours = processes.filter(|pid| rustix::process::getpgid(Some(*pid)) == Ok(run.pid()));
-    if rank == 0 { run.pid() } else { ours.find(is_it).unwrap() }
+    if rank == 0 { run.pid() } else { processes.find(is_it).unwrap() }
 }
 
 fn the_others_name_a_rank_that_gets(signal: Signal) {

@@ -23,7 +23,11 @@ pub(crate) struct Fuzzing {
 
 pub(crate) fn simulate(Seeds { seeds, first }: &Seeds) -> Result {
     let mut cargo = shell::cargo();
-    cargo.args(["run", "--profile=checked", "-p", "gradwire-simulation", "--"]);
+    // Optimised, but with the assertions, the overflow checks and the dependencies of a test build.
+    for package in ["gradwire-core", "gradwire-autograd", "gradwire-simulation"] {
+        cargo.arg(format!("--config=profile.dev.package.{package}.opt-level=2"));
+    }
+    cargo.args(["run", "-p", "gradwire-simulation", "--"]);
     shell::run(cargo.args([format!("--seeds={seeds}"), format!("--first={first}")]))
 }
 
