@@ -35,6 +35,9 @@ pub(crate) struct Flags {
     /// Save there after each epoch, and resume from what is there.
     #[arg(long, value_name = "DIR")]
     pub(crate) checkpoint: Option<PathBuf>,
+    /// Write what all three workers did to FILE, which Perfetto opens.
+    #[arg(long, value_name = "FILE", conflicts_with = "local")]
+    pub(crate) trace: Option<PathBuf>,
 }
 
 impl Flags {

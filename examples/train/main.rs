@@ -18,7 +18,9 @@ use gradwire::candle_nn::loss::cross_entropy;
 use gradwire::checkpoint::Checkpoints;
 use gradwire::nn::{Linear, Model, Module, RemoteModule};
 use gradwire::optim::{Adam, DistributedOptimizer};
+use gradwire::trace::Recorder;
 use gradwire::{Failure, RemoteFn, Worker, WorkerExt};
+use tracing::{Instrument, debug_span};
 
 use crate::data::Dataset;
 use crate::epochs::{Learner, Progress};
@@ -74,12 +76,13 @@ impl Learner for Distributed {
 
     async fn step(&mut self, images: &Tensor, labels: &Tensor) -> Result<f32> {
         let step = self.worker.autograd(async |context| {
-            let loss = cross_entropy(&self.forward(images).await?, labels)?;
+            let logits = self.forward(images).instrument(debug_span!("forward")).await?;
+            let loss = cross_entropy(&logits, labels)?;
             context.backward(&loss).await?;
             self.optimizer.step(context).await?;
             Ok(loss.to_scalar()?)
         });
-        Ok(step.await?)
+        Ok(step.instrument(debug_span!("step")).await?)
     }
 
     async fn save(&self, to: &Checkpoints, progress: &Progress) -> Result<()> {
@@ -98,7 +101,12 @@ async fn run(flags: Flags) -> Result<()> {
     let (runtime, transports) = (flags.runtime.start()?, flags.backend.transports()?);
     let (group, children) = launch::group()?;
     let dataset = (group.rank() == 0).then(|| Dataset::load(flags.data.as_deref())).transpose()?;
-    let worker = gradwire::worker(NAMES[group.rank() as usize])
+    let recorder = Recorder::new();
+    if flags.trace.is_some() {
+        recorder.install()?;
+    }
+    let worker = recorder
+        .attach(gradwire::worker(NAMES[group.rank() as usize]))
         .runtime(runtime)
         .transports(transports)
         .serve_blocking(HIDDEN, |_, arguments| Ok(hidden_layer(arguments)?))
@@ -107,12 +115,16 @@ async fn run(flags: Flags) -> Result<()> {
         .await?;
 
     if let Some(dataset) = dataset {
-        let driver = worker.clone();
+        let (driver, trace) = (worker.clone(), flags.trace.clone());
         let training = worker.spawn(async move {
             let model = Distributed::new(driver, flags.seed, dataset.width()).await?;
             epochs::train(model, &dataset, &flags).await
         });
-        if let Err(error) = training.await {
+        let mut outcome = training.await;
+        if let Some(file) = trace {
+            outcome = outcome.and(recorder.gather(&worker).await.save(file));
+        }
+        if let Err(error) = outcome {
             worker.abandon(&error).await;
             return children.wait(Err(error));
         }

@@ -1,10 +1,11 @@
 //! A module together with its weights.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use candle_core::{ModuleT, Result, Tensor};
+use candle_core::{ModuleT, Result, Tensor, bail};
 
 use super::{Weight, Weights};
 
@@ -32,8 +33,31 @@ impl Model {
         seed: u64,
         build: impl FnOnce(&Weights) -> Result<M>,
     ) -> Result<Self> {
-        let weights = Weights::seeded(seed).pp(name);
-        let module = Box::new(build(&weights)?);
+        Self::of(&Weights::seeded(seed).pp(name), build)
+    }
+
+    /// As [`build`](Self::build), but its weights are copies of `values`, such as another model's
+    /// [`values`](Self::values). It fails if `build` asks for a weight that is not among them.
+    pub fn build_from<M: ModuleT + Send + Sync + 'static>(
+        name: &str,
+        values: &BTreeMap<String, Tensor>,
+        build: impl FnOnce(&Weights) -> Result<M>,
+    ) -> Result<Self> {
+        let weights = Weights::seeded(0);
+        values.iter().try_for_each(|(name, values)| weights.insert(name, values).map(drop))?;
+        let model = Self::of(&weights.pp(name), build)?;
+        if let Some(drawn) = model.weights.iter().find(|weight| !values.contains_key(weight.name()))
+        {
+            bail!("there are no values for the weight `{}`", drawn.name())
+        }
+        Ok(model)
+    }
+
+    fn of<M: AnyModule>(
+        weights: &Weights,
+        build: impl FnOnce(&Weights) -> Result<M>,
+    ) -> Result<Self> {
+        let module = Box::new(build(weights)?);
         Ok(Self {
             module,
             weights: weights.all(),
@@ -70,6 +94,11 @@ impl Model {
     /// Its weights, in order of name.
     pub fn parameters(&self) -> Vec<Weight> {
         self.weights.clone()
+    }
+
+    /// Constant copies of its weights, by name.
+    pub fn values(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.weights.iter().map(|weight| Ok((weight.name().to_owned(), weight.values()?))).collect()
     }
 
     /// Switches between training, in which it starts, and evaluation.

@@ -109,10 +109,7 @@ pub(crate) fn serve(builder: Builder) -> Builder {
             let named = |weight: Weight| (weight.name().to_owned(), call.worker().keep(weight));
             Ok(model.local().await?.parameters().into_iter().map(named).collect())
         })
-        .serve(VALUES, |_, (model, ())| async move {
-            let named = |weight: &Weight| Ok((weight.name().to_owned(), weight.values()?));
-            model.local().await?.parameters().iter().map(named).collect()
-        })
+        .serve(VALUES, |_, (model, ())| async move { Ok(model.local().await?.values()?) })
         .serve(SET_TRAINING, |_, (model, training)| async move {
             model.local().await?.set_training(training);
             Ok(())

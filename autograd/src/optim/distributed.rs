@@ -7,6 +7,7 @@ use gradwire_core::{
     Builder, Call, Failure, RRef, RemoteFn, Result, RpcFuture, Worker, block_on, join_all,
 };
 use serde::{Deserialize, Serialize};
+use tracing::{Instrument, debug_span};
 
 use super::share::{self, Access, Gradients, Share};
 use super::{Rule, Schedule};
@@ -85,11 +86,15 @@ impl DistributedOptimizer {
     pub async fn step(&self, context: impl Borrow<Context>) -> Result<()> {
         let context = context.borrow();
         self.schedule.check()?;
-        let scale = match self.norm_limit {
-            Some(limit) => share::clipping(self.gradient_norm(context).await?, limit)?,
-            None => 1.0,
+        let step = async {
+            let scale = match self.norm_limit {
+                Some(limit) => share::clipping(self.gradient_norm(context).await?, limit)?,
+                None => 1.0,
+            };
+            self.ask_all(context, STEP, (context.id(), self.schedule, scale)).await.map(drop)
         };
-        self.ask_all(context, STEP, (context.id(), self.schedule, scale)).await.map(drop)
+        step.instrument(debug_span!("optimizer step", worker = context.worker().info().name()))
+            .await
     }
 
     /// [`step`](Self::step) for a thread that may block.
