@@ -1,6 +1,8 @@
 //! The repository's own commands: `cargo xtask --help`.
 
 mod conformance;
+mod dist;
+mod launchers;
 mod shell;
 mod sim;
 mod tally;
@@ -26,6 +28,10 @@ enum Task {
     Sim(sim::Seeds),
     /// Fuzzes the decoders of handshakes, frames and payloads.
     Fuzz(sim::Fuzzing),
+    /// Trains under torchrun, MPI and SLURM, and across network namespaces. Linux only.
+    Launchers(launchers::Options),
+    /// Packages every crate, and trains with the packages outside the checkout.
+    Dist,
 }
 
 fn main() -> ExitCode {
@@ -34,6 +40,8 @@ fn main() -> ExitCode {
         Task::Conformance(options) => conformance::run(&options),
         Task::Sim(seeds) => sim::simulate(&seeds),
         Task::Fuzz(fuzzing) => sim::fuzz(&fuzzing),
+        Task::Launchers(options) => launchers::run(&options),
+        Task::Dist => dist::run(),
     };
     outcome.map_or_else(
         |error| {

@@ -1,7 +1,7 @@
 //! Runs other programs, and shows each command first.
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::Result;
@@ -9,6 +9,11 @@ use crate::Result;
 /// The root of the repository.
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the repository")
+}
+
+/// Where cargo builds.
+pub(crate) fn target_dir() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
 /// The cargo that started this program, working in the root of the repository.
@@ -30,6 +35,15 @@ pub(crate) fn run(command: &mut Command) -> Result {
     let shown = announce(command);
     let status = command.status().map_err(|error| format!("cannot run `{shown}`: {error}"))?;
     if status.success() { Ok(()) } else { Err(format!("`{shown}` failed: {status}").into()) }
+}
+
+/// Runs `command` to its end, and gives what it has printed.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let (shown, output) = (announce(command), command.output()?);
+    if !output.status.success() {
+        return Err(format!("`{shown}` failed: {}", String::from_utf8_lossy(&output.stderr)).into());
+    }
+    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Prints `command` as one would type it, and returns that.

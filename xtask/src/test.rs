@@ -48,11 +48,5 @@ fn smol_needs_no_tokio(features: &[String]) -> Result {
 }
 
 fn output(arguments: &[&str]) -> Result<String> {
-    let mut cargo = shell::cargo();
-    let shown = shell::announce(cargo.args(arguments));
-    let output = cargo.output()?;
-    if !output.status.success() {
-        return Err(format!("`{shown}` failed: {}", String::from_utf8_lossy(&output.stderr)).into());
-    }
-    Ok(String::from_utf8(output.stdout)?)
+    shell::output(shell::cargo().args(arguments))
 }
