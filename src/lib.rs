@@ -1,6 +1,8 @@
 //! gradwire.
 
 mod choices;
+#[cfg(any(test, doctest))]
+mod manual;
 pub mod runtime;
 
 pub use choices::{Backend, RuntimeKind};
