@@ -254,18 +254,19 @@ async fn long_computation_is_no_death(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// A worker that has been frozen itself has heard nothing meanwhile, through no fault of its peers.
+/// As when a machine is suspended: whoever wakes first has heard nothing, through no fault of its peer's.
 async fn own_pause_kills_nobody(rig: &Rig) -> Outcome {
-    let ([a, b], probe) = (rig.seats(), Probe::default());
-    let process = rig.process(&b.playing("watchful"))?;
+    let ([a, b, c], probe) = (rig.seats(), Probe::default());
+    let paused = [rig.process(&b.playing("watchful"))?, rig.process(&c.playing("watchful"))?];
     let a = rig.join(&a, |builder| configure(rig, &probe, &a, builder)).await?;
-    let call = a.call("b", RELAY, (vec![0], 7));
+    let call = a.call("b", RELAY, (vec![2, 0], 7));
     probe.started.reached(1).await;
-    process.freeze();
-    a.sleep(silence_limit(rig) * 3 / 2).await;
-    process.thaw();
-    a.call("b", ECHO, 1).await?;
-    a.sleep(silence_limit(rig) / 4).await;
+    paused.iter().for_each(Process::freeze);
+    a.sleep(silence_limit(rig) * 5 / 4).await;
+    for process in &paused {
+        process.thaw();
+        a.sleep(silence_limit(rig) / 8).await;
+    }
     probe.gate.open();
     assert_eq!(call.await?, 7);
     Ok(())

@@ -51,18 +51,16 @@ async fn only_chosen_messages_are_delayed(rig: &Rig) -> Outcome {
 
 async fn broken_link_fails_its_calls_and_comes_back(rig: &Rig) -> Outcome {
     let (probe, [a, b, _c]) = probed(rig).await?;
-    let bystander = a.call("c", HOLD, 0);
-    for round in 1..=5 {
-        let in_flight = a.call("b", HOLD, 1);
-        probe.started.reached(1 + round).await;
-        let _cut = rig.faults().on_request("a", "who", Fault::Break, 1);
+    let (bystander, in_flight) = (a.call("c", HOLD, 0), a.call("b", HOLD, 1));
+    probe.started.reached(2).await;
+    let _cuts = rig.faults().on_request("a", "who", Fault::Break, usize::MAX);
+    fails_with(a.call("b", WHO, ()).await, ErrorKind::Connection, &["`b`"]);
+    assert!(fails_with(in_flight.await, ErrorKind::Connection, &["`b`", "hold"]).may_have_run());
+    probe.ended.reached(1).await;
+    assert_eq!(b.call("a", ECHO, 2).await?, 2);
+    for value in 0..rig.size(5, 200) {
         fails_with(a.call("b", WHO, ()).await, ErrorKind::Connection, &["`b`"]);
-        assert!(
-            fails_with(in_flight.await, ErrorKind::Connection, &["`b`", "hold"]).may_have_run()
-        );
-        assert_eq!(a.call("b", ECHO, 2).await?, 2);
-        probe.ended.reached(round).await;
-        assert_eq!(b.call("a", ECHO, 3).await?, 3);
+        assert_eq!(a.call("b", ECHO, value).await?, value);
     }
     probe.gate.open();
     assert_eq!((bystander.await?, probe.passed.get()), (0, 1));

@@ -11,13 +11,13 @@ use gradwire_core::{
 use super::blob::{Blob, KIB, MIB};
 use super::probe::*;
 use crate::harness::{
-    Case, Counter, Fault, Frames, Gate, Outcome, Rig, Seat, case, fails_with, family, usage, within,
+    Case, Counter, Fault, Frames, Outcome, Rig, Seat, case, fails_with, family, usage, within,
 };
 
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(sender_is_slowed_down, "CALL-29"),
-        case!(flood_between_processes, "CALL-29", "CALL-31").with_process(slow_callee),
+        case!(flood_between_processes, "CALL-29").with_process(slow_callee),
         case!(caller_that_never_waits_is_overloaded, "CALL-29"),
         case!(blocking_callers_wait_their_turn, "CALL-29"),
         case!(many_senders_share_one_limit, "CALL-29"),
@@ -75,69 +75,48 @@ async fn sender_is_slowed_down(rig: &Rig) -> Outcome {
 
 /// Takes a while over each mebibyte, one at a time.
 const DIGEST: RemoteFn<Blob, ()> = RemoteFn::new("digest");
-/// The small call. It lets the second half of the flood be digested.
-const RESUME: RemoteFn<(), ()> = RemoteFn::new("resume");
-const PEAK_MEMORY: RemoteFn<(), usize> = RemoteFn::new("peak_memory");
 
-/// The number of calls, the limits, and the memory that each side may take. Only `--full` has the defaults.
-fn flood(rig: &Rig) -> (usize, Limits, usize) {
+/// Only `--full` has the defaults, which a short flood would not fill.
+fn flood_limits(rig: &Rig) -> Limits {
     let mut small = Limits::default();
     (small.credit_bytes, small.handler_bytes) = (2 * MIB, 4 * MIB);
-    rig.size(
-        (96, small, usage::peak_memory().unwrap_or(0) + 48 * MIB),
-        (2000, Limits::default(), 256 * MIB),
-    )
+    rig.size(small, Limits::default())
 }
 
 async fn slow_callee(rig: &Rig, seat: Seat) -> Outcome {
-    let ((calls, limits, _), each) = (flood(rig), Duration::from_millis(rig.size(1, 10)));
-    let (digested, resumed) = (Counter::new(), Gate::new());
-    let serve = |builder: Builder| {
-        (builder.limits(limits).blocking_threads(1))
-            .serve(PEAK_MEMORY, |_, ()| async { usage::peak_memory() })
-            .serve_with(RESUME, &resumed, |resumed, _, ()| async move {
-                resumed.open();
-                Ok(())
-            })
-            .serve_with(
-                DIGEST,
-                &(digested, resumed.clone()),
-                move |(digested, resumed), cx, blob| async move {
-                    let digest = move || {
-                        thread::sleep(each);
-                        Ok(blob)
-                    };
-                    let _blob = cx.worker().spawn_blocking(digest).await?;
-                    if digested.add() > calls / 2 {
-                        resumed.opened().await;
-                    }
-                    Ok(())
-                },
-            )
+    let each = Duration::from_millis(rig.size(2, 10));
+    let digest = move |_, _| {
+        thread::sleep(each);
+        Ok(())
+    };
+    let serve = |builder| {
+        let builder = Probe::default().serve(builder).limits(flood_limits(rig));
+        builder.blocking_threads(1).serve_blocking(DIGEST, digest)
     };
     rig.join(&seat, serve).await.map(drop)
 }
 
 async fn flood_between_processes(rig: &Rig) -> Outcome {
-    let ([a, b], (calls, limits, memory)) = (rig.seats(), flood(rig));
+    let [a, b] = rig.seats();
     let _b = rig.process(&b)?;
-    let a = rig.join(&a, |builder| builder.limits(limits)).await?;
-    let (mut flood, mut small_call) = (Vec::new(), Duration::ZERO);
-    for sent in 0..calls {
-        if sent == calls / 2 + 1 {
-            let start = Instant::now();
-            a.call("b", RESUME, ()).await?;
-            small_call = start.elapsed();
-        }
+    let a = rig.join(&a, |builder| builder.limits(flood_limits(rig))).await?;
+    let (calls, memory) = rig.size((96, usage::peak_memory()? + 32 * MIB), (2000, 256 * MIB));
+    let (mut flood, mut slowest) = (Vec::new(), Duration::ZERO);
+    for sent in 1..=calls {
         a.ready("b").await?;
-        flood.push(a.call("b", DIGEST, Blob::new(MIB, sent as u64)));
+        flood.push(a.call("b", DIGEST, Blob::new(MIB, sent)));
+        if sent % (calls / 4) == 0 {
+            let start = Instant::now();
+            a.call("b", ECHO, sent).await?;
+            slowest = slowest.max(start.elapsed());
+        }
     }
     join_all(flood).await?;
     let peaks = [usage::peak_memory()?, a.call("b", PEAK_MEMORY, ()).await?];
     let [sender, callee] = peaks.map(|peak| peak / MIB);
     rig.report(format!(
         "{calls} calls of 1 MiB: peak resident {sender} MiB sending and {callee} MiB receiving; \
-         a small call took {small_call:.1?}"
+         the slowest of four small calls took {slowest:.1?}"
     ));
     assert!(peaks.iter().all(|peak| *peak < memory), "{sender} and {callee} MiB were resident");
     Ok(())

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blob::{Blob, KIB, MIB};
 use super::probe::*;
-use crate::harness::{Case, Outcome, Rig, Seat, case, fails_with, family, usage};
+use crate::harness::{Case, Outcome, Rig, Seat, case, fails_with, family};
 
 pub(super) fn cases() -> Vec<Case> {
     family(
@@ -25,7 +25,6 @@ pub(super) fn cases() -> Vec<Case> {
 const TAKE: RemoteFn<Vec<Blob>, ()> = RemoteFn::new("take");
 /// Gives that many blobs of that size.
 const GIVE: RemoteFn<(usize, usize), Vec<Blob>> = RemoteFn::new("give");
-const PEAK_MEMORY: RemoteFn<(), usize> = RemoteFn::new("peak_memory");
 
 fn serve(builder: Builder, is_strict: bool) -> Builder {
     let mut limits = Limits::default();
@@ -35,7 +34,6 @@ fn serve(builder: Builder, is_strict: bool) -> Builder {
     (Probe::default().serve(builder).limits(limits))
         .serve(TAKE, |_, _| async { Ok(()) })
         .serve(GIVE, |_, (count, size)| async move { Ok(vec![Blob::new(size, 0); count]) })
-        .serve(PEAK_MEMORY, |_, ()| async { usage::peak_memory() })
 }
 
 const TOO_MUCH: [(usize, usize, &str); 2] =

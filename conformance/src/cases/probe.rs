@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::blob::Blob;
-use crate::harness::{Counter, DropGuard, Gate, Outcome, Rig, Seat};
+use crate::harness::{Counter, DropGuard, Gate, Outcome, Rig, Seat, usage};
 
 /// A timeout that a case waits out.
 pub(super) const BRIEF: Duration = Duration::from_millis(25);
@@ -32,6 +32,7 @@ pub(super) const HOLD: RemoteFn<u64, u64> = RemoteFn::new("hold");
 pub(super) const BLOCK: RemoteFn<u64, u64> = RemoteFn::new("block");
 /// Calls itself on each of the ranks in turn, and the last one holds the value at the gate.
 pub(super) const RELAY: RemoteFn<(Vec<u32>, u64), u64> = RemoteFn::new("relay");
+pub(super) const PEAK_MEMORY: RemoteFn<(), usize> = RemoteFn::new("peak_memory");
 pub(super) const MIRROR: RemoteFn<Blob, Blob> = RemoteFn::new("mirror");
 /// Keeps its argument until the gate is open, and gives its size.
 pub(super) const SINK: RemoteFn<Blob, usize> = RemoteFn::new("sink");
@@ -78,6 +79,7 @@ impl Probe {
             .serve(ECHO, |_, value| async move { Ok(value) })
             .serve(WHO, |cx, ()| async move { Ok(cx.worker().info().name().to_owned()) })
             .serve(FAIL, |_, text| async move { Err(text.into()) })
+            .serve(PEAK_MEMORY, |_, ()| async { usage::peak_memory() })
             .serve(MIRROR, |_, blob| async move { Ok(blob) })
             .serve(READ, |_, reference| async move { Ok(reference.fetch().await?.value) })
             .serve_with(HOLD, self, |probe, _, value| async move { Ok(probe.hold(value).await) })
