@@ -261,12 +261,15 @@ async fn own_pause_kills_nobody(rig: &Rig) -> Outcome {
     let a = rig.join(&a, |builder| configure(rig, &probe, &a, builder)).await?;
     let call = a.call("b", RELAY, (vec![2, 0], 7));
     probe.started.reached(1).await;
-    paused.iter().for_each(Process::freeze);
-    a.sleep(silence_limit(rig) * 5 / 4).await;
-    for process in &paused {
-        process.thaw();
-        a.sleep(silence_limit(rig) / 8).await;
-    }
+    // `b` sleeps last and wakes first, so that no heartbeat is waiting for it.
+    let ([b, c], moment) = (paused, silence_limit(rig) / 8);
+    c.freeze();
+    a.sleep(moment).await;
+    b.freeze();
+    a.sleep(silence_limit(rig)).await;
+    b.thaw();
+    a.sleep(moment).await;
+    c.thaw();
     probe.gate.open();
     assert_eq!(call.await?, 7);
     Ok(())

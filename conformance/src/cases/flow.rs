@@ -193,19 +193,25 @@ async fn peer_that_stops_reading(rig: &Rig) -> Outcome {
 
 async fn caller_that_stops_reading_gets_no_more_replies(rig: &Rig) -> Outcome {
     const LARGE_REPLY: RemoteFn<(), Blob> = RemoteFn::new("large_reply");
-    let replies = Counter::new();
+    /// Shows that the request before it has arrived, since nothing holds it back.
+    const MARK: RemoteFn<(), usize> = RemoteFn::new("mark").control();
+    let (replies, marks) = (Counter::new(), Counter::new());
     let [a, _b] = rig
         .workers(|builder| {
-            tight(builder).serve_with(LARGE_REPLY, &replies, |replies, _, ()| async move {
-                Ok(Blob::new(LOAD, replies.add() as u64))
-            })
+            tight(builder)
+                .serve_with(MARK, &marks, |marks, _, ()| async move { Ok(marks.add()) })
+                .serve_with(LARGE_REPLY, &replies, |replies, _, ()| async move {
+                    Ok(Blob::new(LOAD, replies.add() as u64))
+                })
         })
         .await?;
     let (full, mut calls) = (rig.faults().on("b", Frames::Chunks, Fault::Stall, 1), Vec::new());
-    while within(BRIEF, replies.reached(calls.len())).await.is_some() {
-        assert!(calls.len() < 16 * ROOM, "replies pile up without bound");
+    for sent in 1..=100 {
         calls.push(a.call("b", LARGE_REPLY, ()));
+        a.call("b", MARK, ()).detach();
+        marks.reached(sent).await;
     }
+    assert!(replies.get() < calls.len() / 2, "{} replies have piled up", replies.get());
     drop(full);
     Ok(join_all(calls).await.map(drop)?)
 }
