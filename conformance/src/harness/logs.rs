@@ -24,7 +24,7 @@ impl Logs {
     pub(super) fn install(level: Level, traced: bool) -> Self {
         let logs = Self { recorder: traced.then(Recorder::new), ..Self::default() };
         let writer = logs.clone();
-        let subscriber = tracing_subscriber::fmt().with_max_level(level);
+        let subscriber = tracing_subscriber::fmt().with_ansi(false).with_max_level(level);
         // A subscriber of the test's own stands, and the cases that read the log then fail.
         let _ = subscriber
             .with_writer(move || writer.clone())
