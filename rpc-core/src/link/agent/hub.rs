@@ -20,8 +20,10 @@ use crate::kernel::runtime::{Runtime, until};
 use crate::link::protocol::Budgets;
 use crate::link::{Listener, Transport};
 
-/// Also the longest that a link goes unserved while its executor is busy.
+/// Also the longest that a link goes unserved while its executor is busy, if there are few links.
 const LONGEST_TICK: Duration = Duration::from_millis(50);
+/// Trying a connection costs a system call, so the more links there are, the less often each is tried.
+const RESCUES_PER_TICK: usize = 16;
 /// How long a worker that leaves waits for its peers to take their last replies.
 const LEAVING_GRACE: Duration = Duration::from_secs(2);
 /// How many peers that are gone are remembered, and so refused should they come back.
@@ -94,7 +96,9 @@ impl Hub {
 
     fn tick(&self, elapsed: Duration) {
         [&self.listeners, &self.handshakes, &self.dials].into_iter().for_each(Vitals::poll_all);
-        self.links().iter().for_each(|link| link.tick(elapsed));
+        let links = self.links();
+        let rescue_interval = LONGEST_TICK * (links.len() / RESCUES_PER_TICK) as u32;
+        links.iter().for_each(|link| link.tick(elapsed, rescue_interval));
     }
 
     pub(super) fn runtime(&self) -> &dyn Runtime {

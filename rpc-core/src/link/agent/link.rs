@@ -52,6 +52,7 @@ pub(super) struct Link {
 
 struct Pulse {
     silent_for: Duration,
+    since_rescue: Duration,
     since_heartbeat: Duration,
     heartbeat_interval: Duration,
 }
@@ -83,6 +84,7 @@ impl Link {
             relieved: Event::new(),
             pulse: Mutex::new(Pulse {
                 silent_for,
+                since_rescue: Duration::ZERO,
                 since_heartbeat: Duration::ZERO,
                 heartbeat_interval: Duration::MAX,
             }),
@@ -238,16 +240,23 @@ impl Link {
     }
 
     /// Does on the watch's thread what cannot wait for an executor that may be busy.
-    pub(super) fn tick(self: &Arc<Self>, elapsed: Duration) {
+    /// The connection is tried with each heartbeat, and else once in `rescue_interval`.
+    pub(super) fn tick(self: &Arc<Self>, elapsed: Duration, rescue_interval: Duration) {
         let mut pulse = self.pulse.lock();
         pulse.since_heartbeat += elapsed;
+        pulse.since_rescue += elapsed;
+        let mut rescue = pulse.since_rescue >= rescue_interval;
         if pulse.since_heartbeat >= pulse.heartbeat_interval && !self.is_to_self() {
             pulse.since_heartbeat = Duration::ZERO;
             self.session.lock().heartbeat();
+            rescue = true;
+        }
+        if rescue {
+            pulse.since_rescue = Duration::ZERO;
         }
         drop(pulse);
         self.expire(self.hub.runtime().now());
-        if self.pump(Reading::Rescue).needs_another_turn {
+        if rescue && self.pump(Reading::Rescue).needs_another_turn {
             self.waker.wake_by_ref();
         }
         let (limit, mut pulse) = (self.hub.config.silence_limit, self.pulse.lock());
