@@ -23,6 +23,7 @@ pages! {
     from_pytorch = "docs/from-pytorch.md",
     launching = "docs/launching.md",
     observing = "docs/observing.md",
+    performance = "docs/performance.md",
     troubleshooting = "docs/troubleshooting.md",
     tutorial = "docs/tutorial.md",
     wire_format = "docs/wire-format.md",

@@ -1,5 +1,6 @@
 //! The repository's own commands: `cargo xtask --help`.
 
+mod bench;
 mod conformance;
 mod dist;
 mod launchers;
@@ -32,6 +33,8 @@ enum Task {
     Launchers(launchers::Options),
     /// Packages every crate, and trains with the packages outside the checkout.
     Dist,
+    /// Measures gradwire beside torch RPC, tarpc, tonic and bare sockets.
+    Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
         Task::Fuzz(fuzzing) => sim::fuzz(&fuzzing),
         Task::Launchers(options) => launchers::run(&options),
         Task::Dist => dist::run(),
+        Task::Bench(options) => bench::run(&options),
     };
     outcome.map_or_else(
         |error| {

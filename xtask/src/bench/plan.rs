@@ -1,0 +1,248 @@
+//! What is measured, on which systems, in which set-ups, and against which targets.
+
+use std::fmt;
+
+use clap::ValueEnum;
+
+use self::System::*;
+use self::Unit::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(super) enum System {
+    GradwireTcp,
+    GradwireShm,
+    GradwireZmq,
+    GradwireNng,
+    TorchTcp,
+    TorchDefault,
+    Tarpc,
+    Tonic,
+    FloorTcp,
+    FloorShm,
+}
+
+impl System {
+    /// gradwire's backend, if this is gradwire.
+    pub(super) fn backend(self) -> Option<&'static str> {
+        match self {
+            GradwireTcp => Some("tcp"),
+            GradwireShm => Some("shm"),
+            GradwireZmq => Some("zmq"),
+            GradwireNng => Some("nng"),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_floor(self) -> bool {
+        matches!(self, FloorTcp | FloorShm)
+    }
+
+    /// The ways to run `case`, of which the best counts. gradwire has only one.
+    pub(super) fn setups(self, case: &Case) -> Vec<Setup> {
+        let of = |program, ways: &[(&'static str, &'static str)]| {
+            ways.iter().map(|&(label, arguments)| Setup { program, label, arguments }).collect()
+        };
+        let threads = [("2 threads", "--threads 2"), ("16 threads", "--threads 16")];
+        match self {
+            TorchTcp if case.unit == Gigabytes => of(
+                Program::Torch,
+                &[
+                    ("2 threads", "--transport tcp --threads 2"),
+                    ("2 threads, multiplexed", "--transport tcp-multiplexed --threads 2"),
+                ],
+            ),
+            TorchTcp => of(
+                Program::Torch,
+                &[
+                    ("2 threads", "--transport tcp --threads 2"),
+                    ("16 threads", "--transport tcp --threads 16"),
+                ],
+            ),
+            TorchDefault => of(Program::Torch, &threads),
+            Tarpc | Tonic => {
+                let glibc = [("one thread, glibc", ""), ("all cores, glibc", "--multi-thread")];
+                let mimalloc =
+                    [("one thread, mimalloc", ""), ("all cores, mimalloc", "--multi-thread")];
+                let both: [Vec<Setup>; 2] =
+                    [of(Program::Peers, &glibc), of(Program::PeersOnMimalloc, &mimalloc)];
+                both.concat()
+            }
+            FloorTcp if case.unit == Gigabytes => of(
+                Program::Peers,
+                &[
+                    ("spinning", ""),
+                    ("spinning, 256 KiB buffer", "--send-buffer 262144"),
+                    ("blocking", "--block"),
+                ],
+            ),
+            FloorTcp | FloorShm => of(Program::Peers, &[("spinning", "")]),
+            _ if case.name == MLP => of(Program::Train, &[("", "")]),
+            _ => of(Program::Ours, &[("", "")]),
+        }
+    }
+}
+
+impl fmt::Display for System {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Setup {
+    pub(super) program: Program,
+    pub(super) label: &'static str,
+    pub(super) arguments: &'static str,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Program {
+    Ours,
+    /// The `train` example.
+    Train,
+    Peers,
+    PeersOnMimalloc,
+    Torch,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unit {
+    Micros,
+    Millis,
+    PerSecond,
+    Gigabytes,
+    Mebibytes,
+    Gibibytes,
+    Percent,
+    Times,
+}
+
+impl Unit {
+    /// Its name in JSON, and as it is printed.
+    pub(super) fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Micros => ("us", "µs"),
+            Millis => ("ms", "ms"),
+            PerSecond => ("per_s", "/s"),
+            Gigabytes => ("gb_s", "GB/s"),
+            Mebibytes => ("mib", "MiB"),
+            Gibibytes => ("gib", "GiB"),
+            Percent => ("percent", "%"),
+            Times => ("times", "×"),
+        }
+    }
+
+    pub(super) fn more_is_better(self) -> bool {
+        matches!(self, PerSecond | Gigabytes)
+    }
+
+    /// How many times better `this` is than `other`.
+    pub(super) fn advantage(self, this: f64, other: f64) -> f64 {
+        if self.more_is_better() { this / other } else { other / this }
+    }
+}
+
+pub(super) struct Case {
+    pub(super) name: &'static str,
+    pub(super) unit: Unit,
+    pub(super) systems: &'static [System],
+}
+
+impl Case {
+    /// Whether other systems than gradwire run it.
+    pub(super) fn is_compared(&self) -> bool {
+        self.systems.contains(&TorchTcp)
+    }
+
+    /// How many launches every set-up of a system gets, before only the best goes on.
+    pub(super) fn trial_launches(&self) -> usize {
+        let takes_seconds = matches!(self.name, MLP | "echo-64m");
+        if takes_seconds { 1 } else { 2 }
+    }
+
+    /// Memory does not depend on how a launch happens to be scheduled, and takes long to measure.
+    pub(super) fn needs_one_launch(&self) -> bool {
+        matches!(self.unit, Mebibytes | Gibibytes)
+    }
+}
+
+pub(super) const MLP: &str = "mlp";
+
+const ALL: &[System] = &[
+    GradwireTcp,
+    GradwireShm,
+    GradwireZmq,
+    GradwireNng,
+    TorchTcp,
+    TorchDefault,
+    Tarpc,
+    Tonic,
+    FloorTcp,
+    FloorShm,
+];
+const TENSOR_SYSTEMS: &[System] = ALL.split_at(6).0;
+const OURS: &[System] = &[GradwireTcp, GradwireShm];
+
+const fn case(name: &'static str, unit: Unit, systems: &'static [System]) -> Case {
+    Case { name, unit, systems }
+}
+
+pub(super) const CASES: &[Case] = &[
+    case("latency", Micros, ALL),
+    case("inflight-256", PerSecond, ALL),
+    case("echo-4k", Micros, ALL),
+    case("echo-1m", Gigabytes, ALL),
+    case("echo-64m", Gigabytes, ALL),
+    case("rref", Micros, TENSOR_SYSTEMS),
+    case("autograd", Micros, TENSOR_SYSTEMS),
+    case("optim", Micros, TENSOR_SYSTEMS),
+    case(MLP, PerSecond, TENSOR_SYSTEMS),
+    case("lifecycle-8", Millis, TENSOR_SYSTEMS),
+    case("latency-no-polling", Micros, OURS),
+    case("latency-multi-thread", Micros, OURS),
+    case("latency-blocking", Micros, OURS),
+    case("idle-cpu", Percent, OURS),
+    case("idle-memory", Mebibytes, OURS),
+    case("all-to-all-64", Mebibytes, OURS),
+    case("send-1g", Gibibytes, OURS),
+    case("receive-1g", Gibibytes, OURS),
+    case("scale-calls", Times, OURS),
+    case("scale-references", Times, OURS),
+    case("scale-edges", Times, OURS),
+];
+
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    /// At least so many times better than another system.
+    Beats(System, f64),
+    /// At most this, in the case's unit.
+    AtMost(f64),
+}
+
+/// What `system` is meant to reach in `case`.
+pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
+    use Target::{AtMost, Beats};
+    match (case.name, system) {
+        ("latency", GradwireTcp) => &[Beats(TorchTcp, 15.0), Beats(Tarpc, 2.0)],
+        ("latency", GradwireShm) => &[Beats(TorchDefault, 40.0)],
+        ("inflight-256", GradwireTcp) => &[Beats(TorchTcp, 100.0), Beats(Tarpc, 1.5)],
+        ("inflight-256", GradwireShm) => &[Beats(GradwireTcp, 1.0)],
+        ("echo-1m", GradwireTcp) => &[Beats(TorchTcp, 3.0), Beats(Tonic, 1.4)],
+        ("echo-64m", GradwireTcp) => &[Beats(TorchTcp, 2.0), Beats(Tonic, 1.3)],
+        ("echo-1m" | "echo-64m", GradwireShm) => &[Beats(TorchDefault, 3.0)],
+        ("latency" | "inflight-256" | "echo-1m", GradwireZmq | GradwireNng) => {
+            &[Beats(TorchTcp, 1.0)]
+        }
+        ("rref" | "autograd" | "optim", GradwireTcp) => &[Beats(TorchTcp, 10.0)],
+        ("rref" | "autograd" | "optim", GradwireShm) => &[Beats(TorchDefault, 15.0)],
+        (MLP, GradwireTcp) => &[Beats(TorchTcp, 4.0)],
+        (MLP, GradwireShm) => &[Beats(TorchDefault, 4.0)],
+        ("lifecycle-8", GradwireTcp) => &[Beats(TorchTcp, 5.0)],
+        ("lifecycle-8", GradwireShm) => &[Beats(TorchDefault, 5.0)],
+        ("idle-cpu", _) => &[AtMost(1.0)],
+        ("idle-memory", _) => &[AtMost(20.0)],
+        ("send-1g" | "receive-1g", _) => &[AtMost(1.1)],
+        ("scale-calls" | "scale-references" | "scale-edges", _) => &[AtMost(12.0)],
+        _ => &[],
+    }
+}
