@@ -15,6 +15,9 @@ use crate::kernel::runtime::BoxFuture;
 const MOST_SKIPPED: u32 = 63;
 /// So many misses in a row are how every burst of traffic ends, and cost nothing.
 const FREE_MISSES: u32 = 3;
+/// After a yield that lost the core, polling rests for so many times as long, up to the limit.
+const REST_FACTOR: u32 = 16;
+const LONGEST_REST: Duration = Duration::from_millis(100);
 
 pub(super) struct Driver {
     link: Arc<Link>,
@@ -24,7 +27,7 @@ pub(super) struct Driver {
 
 impl Driver {
     pub(super) fn new(link: Arc<Link>) -> Self {
-        let polling = Polling { window: link.hub.config.polling, until: None, misses: 0, skips: 0 };
+        let polling = Polling::new(link.hub.config.polling);
         Self { link, timer: None, polling }
     }
 
@@ -82,6 +85,7 @@ impl Future for Driver {
             } else if turn.needs_another_turn || keep_polling {
                 if !turn.needs_another_turn {
                     std::thread::yield_now();
+                    this.polling.has_yielded(now, link.hub.runtime().now());
                 }
                 link.hub.runtime().wake_when_idle(cx.waker());
             } else if was_polling {
@@ -107,12 +111,28 @@ struct Polling {
     until: Option<Instant>,
     misses: u32,
     skips: u32,
+    rests_until: Option<Instant>,
 }
 
 impl Polling {
+    fn new(window: Duration) -> Self {
+        Self { window, until: None, misses: 0, skips: 0, rests_until: None }
+    }
+
+    /// Yielding to a thread that computes loses the core for its whole time slice, and what arrives
+    /// meanwhile does not win it back, as it would for a thread that slept.
+    fn has_yielded(&mut self, from: Instant, to: Instant) {
+        let lost = to.saturating_duration_since(from);
+        if lost > self.window {
+            self.rests_until = Some(to + lost.saturating_mul(REST_FACTOR).min(LONGEST_REST));
+        }
+    }
+
     /// Says whether to go on polling.
     fn advance(&mut self, now: Instant, has_moved: bool, has_written: bool) -> bool {
+        self.rests_until.take_if(|end| now >= *end);
         match self.until {
+            _ if self.rests_until.is_some() => self.until = None,
             Some(until) if has_moved || has_written => {
                 if has_moved && now <= until {
                     self.misses = 0;
@@ -145,8 +165,7 @@ mod tests {
 
     /// How many of 1,000 waits are polled, when what is waited for always takes `delay`.
     fn polled_waits(window: Duration, delay: Duration) -> usize {
-        let (mut polling, mut now) =
-            (Polling { window, until: None, misses: 0, skips: 0 }, Instant::now());
+        let (mut polling, mut now) = (Polling::new(window), Instant::now());
         let wait = |_: &u32| {
             let polled = polling.advance(now, true, false);
             now += delay;
@@ -162,5 +181,16 @@ mod tests {
         assert_eq!(polled_waits(window, window / 2), 1000);
         assert!((1..30).contains(&polled_waits(window, window * 2)));
         assert_eq!(polled_waits(Duration::ZERO, window), 0);
+    }
+
+    #[test]
+    fn polling_rests_after_a_yield_that_lost_the_core() {
+        let (window, slice) = (Duration::from_micros(100), Duration::from_millis(3));
+        let (mut polling, start) = (Polling::new(window), Instant::now());
+        polling.has_yielded(start, start + window);
+        assert!(polling.advance(start + window, true, false));
+        polling.has_yielded(start, start + slice);
+        assert!(!polling.advance(start + slice * REST_FACTOR, true, false));
+        assert!(polling.advance(start + slice * (REST_FACTOR + 1), true, false));
     }
 }
