@@ -15,8 +15,10 @@ use crate::kernel::scope::guarded;
 use crate::services::node::Node;
 use crate::services::references::Handle;
 
-/// How deeply values may nest inside a payload.
+/// How deeply ciborium lets values nest inside a payload.
 const MAX_NESTING: usize = 256;
+/// How long a name in a payload may be. Other text and bytes are read in pieces of this size.
+const SCRATCH_BYTES: usize = 4096;
 
 pub(crate) type WriteFn<T> = fn(&T, &mut Vec<u8>) -> Result<()>;
 pub(crate) type ReadFn<T> = fn(&[u8]) -> Result<T>;
@@ -63,7 +65,16 @@ pub(crate) fn write<T: Wire<M>, M>(value: &T, payload: &mut Vec<u8>) -> Result<(
 
 pub(crate) fn read<T: Wire<M>, M>(mut payload: &[u8]) -> Result<T> {
     use ciborium::de::Error as Cbor;
-    let cause = match ciborium::de::from_reader_with_recursion_limit(&mut payload, MAX_NESTING) {
+    // Clearing all of the scratch space would cost more than decoding most payloads does.
+    let (mut small, mut large);
+    let scratch: &mut [u8] = if payload.len() <= 128 {
+        small = [0; 128];
+        &mut small
+    } else {
+        large = [0; SCRATCH_BYTES];
+        &mut large
+    };
+    let cause = match ciborium::de::from_reader_with_buffer(&mut payload, scratch) {
         Ok(Read(value, std::marker::PhantomData::<M>)) if payload.is_empty() => return Ok(value),
         Ok(_) => "there is more than that".to_owned(),
         Err(Cbor::Semantic(_, cause)) => cause,
