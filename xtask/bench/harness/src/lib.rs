@@ -8,7 +8,7 @@ mod timing;
 
 use serde::Serialize;
 
-pub use process::{Peer, Process, end_with_parent};
+pub use process::{Peer, Process, end_with_parent, machine_time};
 pub use timing::{Meter, Stopwatch, median};
 
 /// How many calls `inflight-256` keeps in flight.

@@ -65,14 +65,11 @@ impl Process {
     /// The processor time of all its threads. `/proc` only counts it in hundredths of a second.
     #[allow(unsafe_code)]
     pub fn cpu_time(self) -> Result<Duration> {
-        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-        // SAFETY: each call writes only to the variable that it is given.
-        let read = unsafe {
-            libc::clock_getcpuclockid(self.0.cast_signed(), &mut clock) == 0
-                && libc::clock_gettime(clock, &mut time) == 0
-        };
-        ensure!(read, "cannot read the processor time of process {}", self.0);
-        Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
+        let mut clock = 0;
+        // SAFETY: it writes only to `clock`.
+        let found = unsafe { libc::clock_getcpuclockid(self.0.cast_signed(), &mut clock) } == 0;
+        ensure!(found, "process {} has ended", self.0);
+        read_clock(clock)
     }
 
     /// Its resident memory now, shared pages included.
@@ -90,4 +87,18 @@ impl Process {
         let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
         Ok(kib.with_context(|| format!("no {field} in /proc"))?.trim().parse::<f64>()? / 1024.0)
     }
+}
+
+/// Unlike an `Instant`, this can be compared between processes.
+pub fn machine_time() -> Result<Duration> {
+    read_clock(libc::CLOCK_MONOTONIC)
+}
+
+/// rustix's form crashes under valgrind.
+#[allow(unsafe_code)]
+fn read_clock(clock: libc::clockid_t) -> Result<Duration> {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes only to `time`.
+    ensure!(unsafe { libc::clock_gettime(clock, &mut time) } == 0, "cannot read a clock");
+    Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
 }

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use gradwire::{Address, Error, ErrorKind, Group, MeetingPoint, Runtime, Worker, async_trait};
-use harness::{Peer, Process, Sample, Stopwatch};
-use rustix::time::{ClockId, clock_gettime};
+use harness::{Peer, Process, Sample, Stopwatch, machine_time};
 
 use crate::{Case, Options, functions};
 
@@ -65,7 +64,7 @@ pub async fn start(options: &Options) -> Result<(Worker, Vec<Peer>, Duration)> {
         Backend::Shm => format!("shm://bench-{}", std::process::id()).parse()?,
         _ => "127.0.0.1:0".parse()?,
     };
-    let (peers, started) = (Arc::new(Mutex::new(peers)), machine_time());
+    let (peers, started) = (Arc::new(Mutex::new(peers)), machine_time()?);
     let worker = join(options, 0, TellPeers { at, peers: peers.clone() }).await?;
     let peers = std::mem::take(&mut *peers.lock().unwrap());
     Ok((worker, peers, started))
@@ -78,14 +77,14 @@ pub async fn serve(options: &Options, rank: u32) -> Result<()> {
     io::stdin().read_line(&mut meeting)?;
     let worker = join(options, rank, meeting.trim_end().parse::<Address>()?).await?;
     worker.shutdown().await?;
-    println!("{}", machine_time().as_nanos());
+    println!("{}", machine_time()?.as_nanos());
     Ok(())
 }
 
 /// Shuts the group down, and gives the time at which the last member had done so.
 pub async fn finish(worker: &Worker, peers: Vec<Peer>) -> Result<Duration> {
     worker.shutdown().await?;
-    let mut last = machine_time();
+    let mut last = machine_time()?;
     for mut peer in peers {
         last = last.max(Duration::from_nanos(peer.hear()?.parse()?));
     }
@@ -96,12 +95,6 @@ pub async fn lifecycle(options: &Options) -> Result<Sample> {
     let (worker, peers, started) = start(options).await?;
     let ended = finish(&worker, peers).await?;
     Ok(Sample::of((ended - started).as_secs_f64() * 1e3))
-}
-
-/// Unlike an `Instant`, this can be compared between processes.
-fn machine_time() -> Duration {
-    let now = clock_gettime(ClockId::Monotonic);
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
 /// Rank 0 takes any free port, and writes its address to each peer's input.
