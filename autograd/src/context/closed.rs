@@ -26,11 +26,13 @@ pub(crate) struct Closed {
     ranges: BTreeMap<u64, u64>,
     /// `None` while a census is on its way.
     compact_at: Option<usize>,
+    /// Whether the opener has been found missing from the roster.
+    pub(super) absent: bool,
 }
 
 impl Default for Closed {
     fn default() -> Self {
-        Self { ranges: BTreeMap::new(), compact_at: Some(FEWEST_TO_COMPACT) }
+        Self { ranges: BTreeMap::new(), compact_at: Some(FEWEST_TO_COMPACT), absent: false }
     }
 }
 

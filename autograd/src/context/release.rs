@@ -102,7 +102,7 @@ impl<E: Engine> Autograd<E> {
         let mut table = self.table.lock();
         let tape = table.remove(id);
         // Even if it has not come yet: a release can overtake the request that brings its context.
-        let crowded = could_return && table.bury(id);
+        let crowded = could_return && table.bury(id, || worker.roster());
         drop(table);
         if let Some(tape) = tape {
             close(worker, &tape, told_by);

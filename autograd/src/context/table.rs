@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use gradwire_core::{Error, ErrorKind, Incarnation, Result, WorkerInfo};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ContextId;
 use super::closed::{Census, Closed};
@@ -13,10 +13,14 @@ use super::tape::Tape;
 use crate::engine::Engine;
 use crate::parameter::Ledger;
 
+/// After hearing of this many new openers, a worker looks which of the earlier ones are still members.
+const OPENERS_BETWEEN_PRUNINGS: usize = 256;
+
 pub(crate) struct Table<E: Engine> {
     open: BTreeMap<ContextId, Entry<E>>,
     /// For other openers. This worker's own contexts are closed if they are not open.
     closed: FxHashMap<Incarnation, Closed>,
+    new_openers: usize,
     opened: u64,
     stopped: bool,
 }
@@ -29,7 +33,13 @@ struct Entry<E: Engine> {
 
 impl<E: Engine> Default for Table<E> {
     fn default() -> Self {
-        Self { open: BTreeMap::new(), closed: FxHashMap::default(), opened: 0, stopped: false }
+        Self {
+            open: BTreeMap::new(),
+            closed: FxHashMap::default(),
+            new_openers: 0,
+            opened: 0,
+            stopped: false,
+        }
     }
 }
 
@@ -68,7 +78,17 @@ impl<E: Engine> Table<E> {
     }
 
     /// Remembers that `id` has closed, and says whether to ask its opener for a census.
-    pub(super) fn bury(&mut self, id: ContextId) -> bool {
+    pub(super) fn bury(&mut self, id: ContextId, roster: impl FnOnce() -> Vec<WorkerInfo>) -> bool {
+        self.new_openers += usize::from(!self.closed.contains_key(&id.opener));
+        if self.new_openers == OPENERS_BETWEEN_PRUNINGS {
+            self.new_openers = 0;
+            // Nobody reports the end of an opener that only ever reached this worker through others.
+            // One that has just gone may still have requests under way, so it is kept for a round.
+            let members: FxHashSet<_> = roster().iter().map(WorkerInfo::incarnation).collect();
+            self.closed.retain(|opener, closed| {
+                members.contains(opener) || !std::mem::replace(&mut closed.absent, true)
+            });
+        }
         self.closed.entry(id.opener).or_default().insert(id.serial)
     }
 
@@ -108,4 +128,24 @@ impl<E: Engine> Table<E> {
 
 fn all_of(opener: Incarnation) -> RangeInclusive<ContextId> {
     ContextId { opener, serial: 0 }..=ContextId { opener, serial: u64::MAX }
+}
+
+#[cfg(all(test, feature = "candle"))]
+mod tests {
+    use super::*;
+    use crate::candle::Candle;
+
+    #[test]
+    fn openers_that_have_left_the_group_are_forgotten_in_time() -> Result<()> {
+        let (mut table, member) =
+            (Table::<Candle>::default(), WorkerInfo::new("a", 0, Incarnation(0))?);
+        for opener in 0..10_000 {
+            table.bury((Incarnation(opener), 7).into(), || vec![member.clone()]);
+            assert!(table.closed.len() <= 2 * OPENERS_BETWEEN_PRUNINGS + 1);
+            for kept in [0, opener, opener.saturating_sub(200)] {
+                assert!(table.closed[&Incarnation(kept)].contains(7));
+            }
+        }
+        Ok(())
+    }
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{ContextId, Report};
-use crate::engine::{Engine, Held, TensorId};
+use crate::engine::{Engine, Held, Role, TensorId};
 use crate::parameter::{Ledger, Moment};
 use crate::pass::plan::Plan;
 use crate::pass::{Pass, PassKey};
@@ -48,7 +48,7 @@ pub(crate) struct Tape<E: Engine> {
 pub(crate) struct Recorded<E: Engine> {
     /// By serial.
     pub(crate) sent: Vec<Sent<E>>,
-    /// The serials that were still held when last listed, and all later ones.
+    /// The edges with a graph that was still held when they were last listed, and all later ones.
     unspent: Vec<Serial>,
     pub(crate) received: FxHashMap<TensorId, Edge>,
     pub(crate) gradients: FxHashMap<TensorId, E::Gradient>,
@@ -123,7 +123,9 @@ impl<E: Engine> Recorded<E> {
     pub(crate) fn add_sent(&mut self, tensor: &[E::Tensor], at: Moment) -> Serial {
         let serial = self.sent.len() as Serial;
         self.sent.push(Sent::Held { tensor: tensor.into(), at });
-        self.unspent.push(serial);
+        if E::role(&tensor[0]) == Role::Computed {
+            self.unspent.push(serial);
+        }
         serial
     }
 
@@ -133,7 +135,15 @@ impl<E: Engine> Recorded<E> {
         })
     }
 
-    /// The edges whose graphs have not been freed, oldest first.
+    /// Frees the graph under an edge. A parameter has none, so its edge serves any number of passes.
+    pub(crate) fn spend(&mut self, serial: Serial, onward: &Arc<[Edge]>) {
+        let sent = &mut self.sent[serial as usize];
+        if matches!(sent, Sent::Held { tensor, .. } if E::role(&tensor[0]) == Role::Computed) {
+            *sent = Sent::Spent(onward.clone());
+        }
+    }
+
+    /// The edges that have graphs which have not been freed, oldest first.
     pub(crate) fn unspent(&mut self) -> Vec<Serial> {
         self.unspent.retain(|&serial| matches!(self.sent[serial as usize], Sent::Held { .. }));
         self.unspent.clone()

@@ -16,7 +16,7 @@ use tracing::{Instrument, debug_span};
 
 use super::{FIRST_LOSS, Graph};
 use crate::context::Context;
-use crate::context::tape::{Edge, Sent, Serial};
+use crate::context::tape::{Edge, Serial};
 use crate::engine::{Engine, Held, TensorId};
 use crate::parameter::Moment;
 
@@ -225,7 +225,7 @@ impl<E: Engine> Sweep<E> {
             if graph == Graph::Free {
                 let onward = Arc::<[Edge]>::from(onward);
                 for &serial in serials.iter().filter(|&&serial| serial < FIRST_LOSS) {
-                    recorded.sent[serial as usize] = Sent::Spent(onward.clone());
+                    recorded.spend(serial, &onward);
                 }
             }
             for (parameter, gradient) in deposits {

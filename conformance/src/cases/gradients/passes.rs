@@ -18,6 +18,7 @@ pub(super) fn cases<E: Math>() -> Vec<Case> {
         engine_case!(bad_losses_are_refused, "GRAD-15"),
         engine_case!(repeated_passes_add_up, "GRAD-21"),
         engine_case!(second_pass_needs_a_kept_graph, "GRAD-21"),
+        engine_case!(fetched_parameter_serves_many_passes, "GRAD-7", "GRAD-21"),
         engine_case!(each_gradient_has_its_own_storage, "GRAD-23"),
         engine_case!(pass_starts_from_a_reference, "GRAD-25"),
         engine_case!(dozens_of_passes_go_through_one_worker, "GRAD-32"),
@@ -106,6 +107,19 @@ async fn second_pass_needs_a_kept_graph<E: Math>(rig: &Rig) -> Outcome {
         // A new forward pass in the same context has a graph of its own.
         context.backward(nested_residual(site).await?.tensor()).await?;
         lab.compare(context.id(), &expected, 2.0)
+    })
+    .await
+}
+
+async fn fetched_parameter_serves_many_passes<E: Math>(rig: &Rig) -> Outcome {
+    let lab = Lab::<E>::new(rig, 2).await?;
+    let expected = lab.expect(&lab.local_site("b").parameter("w").tanh().sum())?;
+    lab.open("a", async |site, context| {
+        let [w] = site.call("b", [], async |site, []| Ok([site.parameter("w")])).await?;
+        for _ in 0..3 {
+            context.backward(w.tanh().sum().tensor()).await?;
+        }
+        lab.compare(context.id(), &expected, 3.0)
     })
     .await
 }
