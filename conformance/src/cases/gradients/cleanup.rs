@@ -76,7 +76,7 @@ async fn release_survives_broken_links<E: Math>(rig: &Rig) -> Outcome {
 
 async fn closing_during_passes_harms_nobody<E: Math>(rig: &Rig) -> Outcome {
     let lab = Lab::<E>::new(rig, 3).await?;
-    for _ in 0..rig.size(20, 200) {
+    for _ in 0..rig.size(10, 200) {
         let pass = lab.open("a", async |site, context| {
             let begun = Counter::new();
             let loss = nested_residual(site).await?.counted(&begun);

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::engine_case;
 use super::lab::{Form, Lab, NAMES, Site};
 use super::math::{Math, Val};
+use super::passes::nested_residual;
 use crate::harness::{Case, Counter, Outcome, Rig};
 use crate::tiny::Precision;
 
@@ -28,6 +29,7 @@ pub(super) fn cases<E: Math>() -> Vec<Case> {
         engine_case!(parameter_behind_a_reference, "GRAD-19"),
         engine_case!(residual_stack_is_differentiated_once, "GRAD-24"),
         engine_case!(chained_diamonds_are_differentiated_once, "GRAD-24"),
+        engine_case!(overlap_is_found_behind_freed_edges, "GRAD-24"),
         engine_case!(plain_chain_costs_one_round_trip_a_call, "GRAD-24"),
         engine_case!(very_deep_graphs, "GRAD-34"),
     ]
@@ -303,6 +305,19 @@ async fn chained_diamonds_are_differentiated_once<E: Math>(rig: &Rig) -> Outcome
     Ok(())
 }
 
+/// The pass has gone through "a" and "d", and freed their edges, before "b" asks which are reached.
+async fn overlap_is_found_behind_freed_edges<E: Math>(rig: &Rig) -> Outcome {
+    let lab = Lab::<E>::new(rig, 4).await?;
+    let reports = lab.check(async |site| {
+        let [y] =
+            site.call("d", [], async |site, []| Ok([nested_residual(site).await?.tanh()])).await?;
+        let [loss] = site.call("d", [&y.tanh()], async |_, [y]| Ok([y.tanh()])).await?;
+        Ok(loss)
+    });
+    assert!(reports.await?.iter().all(|report| report.gradients_in == report.edges_out));
+    Ok(())
+}
+
 /// Lists the calls that contexts and passes make.
 #[derive(Default)]
 struct GradientCalls(Mutex<Vec<String>>);
@@ -335,16 +350,16 @@ async fn very_deep_graphs<E: Math>(rig: &Rig) -> Outcome {
         (0..100_000).fold(x, |x, _| x + &one)
     }
     let lab = Lab::<E>::new(rig, 2).await?;
-    lab.open("a", async |site, context| {
+    let (worker, site) = (lab.worker("a").clone(), lab.site("a"));
+    let step = async move |context: Context<E>| {
         let x = site.parameter_of("x", 1, Precision::Double);
         let deep = deepen(x.clone());
         let [y] = site.call("b", [&deep], async |_, [x]| Ok([deepen(x)])).await?;
         context.backward((y + deep).tensor()).await?;
-        assert_eq!(
-            lab.gradient("a", context.id(), &x)?.map(|gradient| gradient.values),
-            Some(vec![2.0])
-        );
-        Ok(())
-    })
-    .await
+        E::read(&E::dense(&context.gradient(x.tensor())?.ok_or("it has a gradient")?)?)
+    };
+    // As a task, whose stack is smaller than the main thread's.
+    let gradient = lab.worker("a").spawn(async move { Ok(Context::open(&worker, step).await?) });
+    assert_eq!(gradient.await?.values, [2.0]);
+    Ok(())
 }

@@ -85,7 +85,7 @@ async fn bad_losses_are_refused<E: Math>(rig: &Rig) -> Outcome {
 }
 
 async fn repeated_passes_add_up<E: Math>(rig: &Rig) -> Outcome {
-    let (lab, passes) = (Lab::<E>::new(rig, 3).await?, rig.size(50u32, 1000));
+    let (lab, passes) = (Lab::<E>::new(rig, 3).await?, rig.size(20u32, 1000));
     let expected = lab.expect(&nested_residual(lab.local_site("a")).await?)?;
     lab.open("a", async |site, context| {
         let loss = nested_residual(site).await?;

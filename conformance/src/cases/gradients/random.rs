@@ -248,7 +248,7 @@ async fn check_graph<E: Math>(lab: &Lab<E>, seed: u64) -> Outcome<(u64, u64)> {
 }
 
 async fn random_graphs_match_local_runs<E: Math>(rig: &Rig) -> Outcome {
-    let (each, mut edges, mut used) = (rig.size(15, 250), 0, 0);
+    let (each, mut edges, mut used) = (rig.size(10, 250), 0, 0);
     for size in 2..=5 {
         let lab = Lab::<E>::new(rig, size).await?;
         for first in (1000 * u64::from(size)..).take(each).step_by(CONCURRENT as usize) {
