@@ -10,6 +10,8 @@ mod futures;
 mod gradients;
 mod groups;
 mod limits;
+#[cfg(feature = "candle")]
+mod models;
 mod nested;
 mod open_groups;
 mod passing;
@@ -47,6 +49,8 @@ pub(crate) fn all() -> Vec<Case> {
         passing::cases(),
         snapshots::cases(),
         traces::cases(),
+        #[cfg(feature = "candle")]
+        models::cases(),
         crate::transport::all(),
         gradients::cases(),
     ];

@@ -1,0 +1,141 @@
+//! Workers on which a case can place models that it has built, and so can look into.
+
+use std::sync::Arc;
+
+use gradwire_autograd::candle::candle_core::{self, DType, Device, Tensor};
+use gradwire_autograd::candle::{self, WorkerExt};
+use gradwire_autograd::nn::{Linear, Model, Module, RemoteModule, Weight};
+use gradwire_autograd::optim::{DistributedOptimizer, Rule};
+use gradwire_core::{Builder, RRef, RemoteFn, Result, Worker};
+use parking_lot::Mutex;
+
+use crate::harness::{Outcome, Rig};
+
+const ADOPT: RemoteFn<(), Model> = RemoteFn::opaque("adopt");
+
+pub(super) struct Team {
+    pub(super) workers: Vec<Worker>,
+    waiting: Arc<Mutex<Option<Model>>>,
+}
+
+/// A model on some worker, as the first worker holds it.
+#[derive(Clone)]
+pub(super) struct Placed {
+    pub(super) module: RemoteModule,
+    pub(super) weights: Vec<Weight>,
+}
+
+impl Team {
+    pub(super) async fn new(rig: &Rig, size: u32) -> Outcome<Self> {
+        Self::with(rig, size, |_, builder| builder).await
+    }
+
+    pub(super) async fn with(
+        rig: &Rig,
+        size: u32,
+        configure: impl Fn(u32, Builder) -> Builder,
+    ) -> Outcome<Self> {
+        let waiting = Arc::new(Mutex::new(None));
+        let workers = rig.group(size, |rank, builder| {
+            let waiting = waiting.clone();
+            configure(rank, candle::install(builder))
+                .serve_blocking(ADOPT, move |_, ()| Ok(waiting.lock().take().ok_or("no model")?))
+        });
+        Ok(Self { workers: workers.await?, waiting })
+    }
+
+    pub(super) fn driver(&self) -> &Worker {
+        &self.workers[0]
+    }
+
+    pub(super) async fn place(&self, owner: u32, model: Model) -> Outcome<Placed> {
+        let weights = model.parameters();
+        *self.waiting.lock() = Some(model);
+        let module = RemoteModule::new(self.driver(), owner, ADOPT, ())?;
+        module.reference().created().await?;
+        Ok(Placed { module, weights })
+    }
+
+    pub(super) async fn optimizer(
+        &self,
+        models: &[&Placed],
+        rule: impl Rule,
+    ) -> Result<DistributedOptimizer> {
+        DistributedOptimizer::new(self.driver(), references(models).await?, rule).await
+    }
+
+    /// One step on the sum of the outputs of `models`, each for `input`.
+    pub(super) async fn step(
+        &self,
+        optimizer: &DistributedOptimizer,
+        models: &[&Placed],
+        input: &Tensor,
+    ) -> Result<()> {
+        let step = self.driver().autograd(async |context| {
+            for model in models {
+                context.backward(&model.module.forward(input).await?.sum_all()?).await?;
+            }
+            Ok(optimizer.step(context).await?)
+        });
+        step.await
+    }
+}
+
+impl Placed {
+    /// The elements of all of its weights.
+    pub(super) fn values(&self) -> Vec<f64> {
+        values(&self.weights)
+    }
+}
+
+pub(super) async fn references(models: &[&Placed]) -> Result<Vec<RRef<Weight>>> {
+    let mut references = Vec::new();
+    for model in models {
+        references.extend(model.module.parameters().await?);
+    }
+    Ok(references)
+}
+
+/// Multiplies its input by one weight, element by element, with candle's own operator.
+pub(super) fn scaling(name: &str, first: &Tensor) -> candle_core::Result<Model> {
+    Model::build(name, 0, |weights| {
+        let weight = weights.insert("weight", first)?;
+        Ok(move |x: &Tensor| x * weight.tensor())
+    })
+}
+
+/// A linear layer and `tanh`.
+pub(super) fn dense(name: &str, inputs: usize, outputs: usize) -> candle_core::Result<Model> {
+    Model::build(name, 1, |weights| {
+        let linear = Linear::new(weights, inputs, outputs)?;
+        Ok(move |x: &Tensor| linear.forward(x)?.tanh())
+    })
+}
+
+pub(super) fn vector(elements: &[f32]) -> Tensor {
+    Tensor::new(elements, &Device::Cpu).expect("any slice is a tensor")
+}
+
+/// A matrix of varied numbers between -1 and 1, which differ with `salt`.
+pub(super) fn matrix(rows: usize, columns: usize, salt: usize) -> Tensor {
+    let elements = (0..rows * columns).map(|index| ((index * index + 7 * salt) as f32).sin());
+    vector(&Vec::from_iter(elements)).reshape((rows, columns)).expect("the sizes agree")
+}
+
+pub(super) fn flat(tensor: &Tensor) -> Vec<f64> {
+    let elements = tensor.flatten_all().and_then(|all| all.to_dtype(DType::F64)?.to_vec1());
+    elements.expect("the tensor holds numbers")
+}
+
+pub(super) fn values(weights: &[Weight]) -> Vec<f64> {
+    weights.iter().flat_map(|weight| flat(weight.tensor())).collect()
+}
+
+#[track_caller]
+pub(super) fn assert_close(what: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let is_close = (actual - expected).abs() <= tolerance;
+        assert!(is_close, "{what}: element {index} is {actual}, not {expected}");
+    }
+}
