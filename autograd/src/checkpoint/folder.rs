@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use gradwire_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
@@ -13,6 +15,8 @@ use super::manifest::{self, Records};
 /// Holds the name of the current checkpoint's folder.
 const CURRENT: &str = "CURRENT";
 const PREFIX: &str = "checkpoint-";
+/// How often a save looks whether another has ended. A lock on a file has no timeout of its own.
+const LOCK_PAUSE: Duration = Duration::from_millis(5);
 
 pub(super) fn io_error(path: &Path, cause: io::Error) -> Error {
     Error::new(ErrorKind::Io, format!("{}: {cause}", path.display())).with_source(cause)
@@ -96,7 +100,6 @@ impl Folder {
         index: usize,
         write: impl FnOnce(&Path) -> io::Result<()>,
     ) -> Result<()> {
-        use std::os::unix::fs::PermissionsExt;
         let (folder, path) = (self.path(), self.share(index));
         let steps = || {
             fs::create_dir_all(&folder)?;
@@ -117,17 +120,18 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn begin(directory: Directory) -> Result<Self> {
+    pub(super) fn begin(directory: Directory, patience: Option<Duration>) -> Result<Self> {
         fs::create_dir_all(&directory.0).map_err(|cause| io_error(&directory.0, cause))?;
         let path = directory.0.join("LOCK");
         let lock = File::create(&path).map_err(|cause| io_error(&path, cause))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
+        let started = Instant::now();
+        // Any other failure is taken to mean a file system without locks, as some clusters have.
+        while let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            if patience.is_some_and(|patience| started.elapsed() >= patience) {
                 let message = format!("another save to {} is under way", directory.0.display());
-                return Err(Error::new(ErrorKind::Invalid, message));
+                return Err(Error::new(ErrorKind::Timeout, message));
             }
-            // Some cluster file systems have no locks.
-            Err(TryLockError::Error(_)) | Ok(()) => {}
+            std::thread::sleep(LOCK_PAUSE);
         }
         // An unfinished folder is never used again: an owner of the run that left it may still write there.
         let serial = directory.serials()?.first().map_or(1, |newest| newest.saturating_add(1));

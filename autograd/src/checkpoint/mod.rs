@@ -46,7 +46,7 @@ impl Checkpoints {
         Self { keep: count, ..self }
     }
 
-    /// How long an owner may take to write or read its share. The default is ten minutes.
+    /// How long an owner may take over its share, or a save wait for another. The default is ten minutes.
     #[must_use]
     pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self { timeout: timeout.into(), ..self }
@@ -55,7 +55,7 @@ impl Checkpoints {
     /// Saves `optimizers` and `state` as the current checkpoint, and removes old ones.
     ///
     /// Steps on an owner wait while it writes. Those of other trainers may come between two owners'
-    /// writes, so pause them if that matters. A second save to the directory meanwhile is refused.
+    /// writes, so pause them if that matters. Saves to one directory take turns.
     /// If the future is dropped, the current checkpoint is the previous one or this one, whole.
     pub async fn save<'a>(
         &self,
@@ -64,8 +64,8 @@ impl Checkpoints {
         state: &impl Serialize,
     ) -> Result<()> {
         let (shares, directory, keep) = (shares_of(optimizers), self.open()?, self.keep);
-        let state = manifest::encode_state(state)?;
-        let draft = blocking(worker, move || Draft::begin(directory)).await?;
+        let (state, patience) = (manifest::encode_state(state)?, self.timeout);
+        let draft = blocking(worker, move || Draft::begin(directory, patience)).await?;
         let folder = draft.folder().clone();
         let written = self.ask(worker, &shares, owner::WRITE, |index| (folder.clone(), index));
         let records = all_answers(written).await?;
@@ -109,7 +109,7 @@ impl Checkpoints {
         state: &impl Serialize,
     ) -> Result<()> {
         let state = manifest::encode_state(state)?;
-        let draft = Draft::begin(self.open()?)?;
+        let draft = Draft::begin(self.open()?, self.timeout)?;
         let write = |(index, optimizer): (usize, &LocalOptimizer)| {
             tensors::write(&optimizer.share, draft.folder(), index)
         };
