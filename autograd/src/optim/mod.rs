@@ -12,6 +12,7 @@ mod rule;
 mod schedule;
 mod sgd;
 pub(crate) mod share;
+mod wide;
 
 use gradwire_core::Builder;
 

@@ -5,6 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Float;
+use super::wide::with_wide_vectors;
 
 /// How a weight changes, given its gradient. The value holds the settings, which travel to each owner.
 ///
@@ -64,26 +65,34 @@ impl<F: Float> Update<'_, '_, F> {
         self,
         change: impl Fn(&mut F, F, &mut [F; N]),
     ) -> Result<(), Failure> {
-        let (length, entries) = (self.weights.len(), self.state.len());
-        let Ok(state) = <&mut [_; N]>::try_from(self.state) else {
+        let Self { weights, gradients, state, .. } = self;
+        let entries = state.len();
+        let Ok(state) = <&mut [_; N]>::try_from(state) else {
             return Err(
                 format!("the rule declares {entries} numbers of state, and uses {N}").into()
             );
         };
-        let state = state.each_mut().map(|numbers| &mut numbers[..length]);
-        let gradients = &self.gradients[..length];
-        for index in 0..length {
-            let mut own = [F::zero(); N];
-            for entry in 0..N {
-                own[entry] = state[entry][index];
-            }
-            let mut weight = self.weights[index];
-            change(&mut weight, gradients[index], &mut own);
-            self.weights[index] = weight;
-            for entry in 0..N {
-                state[entry][index] = own[entry];
-            }
-        }
+        with_wide_vectors(
+            #[inline(always)]
+            move || {
+                // With the lengths known to be equal, the loop has no checks of bounds.
+                let length = weights.len();
+                let state = state.each_mut().map(|numbers| &mut numbers[..length]);
+                let gradients = &gradients[..length];
+                for index in 0..length {
+                    let mut own = [F::zero(); N];
+                    for entry in 0..N {
+                        own[entry] = state[entry][index];
+                    }
+                    let mut weight = weights[index];
+                    change(&mut weight, gradients[index], &mut own);
+                    weights[index] = weight;
+                    for entry in 0..N {
+                        state[entry][index] = own[entry];
+                    }
+                }
+            },
+        );
         Ok(())
     }
 }
