@@ -49,14 +49,15 @@ impl Running {
         Pid::from_child(&self.child)
     }
 
-    /// Waits for a line of its output that begins with `start`.
-    pub(crate) fn wait_for(&mut self, start: &str) {
+    /// Waits for a line of its output that begins with `start`, and gives it.
+    pub(crate) fn wait_for(&mut self, start: &str) -> &str {
         while !self.seen.last().is_some_and(|line| line.starts_with(start)) {
             let line = next(&self.stdout, self.deadline);
             self.seen.push(line.unwrap_or_else(|| {
                 panic!("no {start:?}: {:?}", Vec::from_iter(self.stderr.try_iter()))
             }));
         }
+        self.seen.last().unwrap()
     }
 
     /// Waits for its next line of errors.
