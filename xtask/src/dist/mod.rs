@@ -16,6 +16,13 @@ use crate::{Result, shell};
 const PROGRAM: &str = include_str!("program.rs");
 const IN_EVERY_PACKAGE: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "README.md"];
 
+/// The features that the workspace's tests give candle's dependencies. With them, its build serves here too.
+const SAME_CANDLE: &str = r#"
+log = { version = "0.4", features = ["kv_unstable", "std"] }
+once_cell = "1"
+rustix = { version = "1", features = ["event", "fs", "mm", "net", "pipe", "process", "time"] }
+"#;
+
 /// Each published crate's version, by name.
 type Crates = BTreeMap<String, String>;
 
@@ -129,7 +136,7 @@ impl User {
         let package = "[package]\nname = \"fit-a-line\"\nedition = \"2024\"\n[workspace]";
         fs::write(
             self.home.join("Cargo.toml"),
-            format!("{package}\n[dependencies]\n{dependencies}\n"),
+            format!("{package}\n[dependencies]\n{dependencies}{SAME_CANDLE}"),
         )?;
         fs::copy(shell::root().join("Cargo.lock"), self.home.join("Cargo.lock"))?;
         fs::create_dir(self.home.join("src"))?;

@@ -1,5 +1,6 @@
 //! Trials under torchrun.
 
+use std::fs;
 use std::process::Command;
 
 use super::job::{ENDLESS, EPOCHS, Job, Programs, check_loss};
@@ -33,8 +34,11 @@ pub(super) fn restart(programs: &Programs) -> Result {
         r#"echo "rank $RANK is process $$"; exec "$@" --json --epochs=$(
            [ $TORCHELASTIC_RESTART_COUNT = 0 ] && echo {ENDLESS} || echo {EPOCHS_WITH_RESTART})"#
     );
+    // A file, because torchrun expands `$` in its arguments.
+    let file = programs.scratch.path().join("attempt.sh");
+    fs::write(&file, script)?;
     let mut command = torchrun(programs, &STANDALONE);
-    command.args(["--max-restarts=1", "sh", "-c", &script, "sh"]).arg(&programs.train);
+    command.args(["--max-restarts=1", "sh"]).arg(file).arg(&programs.train);
     let mut job =
         Job::start(command.arg("--checkpoint").arg(programs.scratch.path().join("checkpoints")))?;
 
