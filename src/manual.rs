@@ -24,6 +24,7 @@ pages! {
     launching = "docs/launching.md",
     observing = "docs/observing.md",
     performance = "docs/performance.md",
+    training = "docs/training.md",
     troubleshooting = "docs/troubleshooting.md",
     tutorial = "docs/tutorial.md",
     wire_format = "docs/wire-format.md",
