@@ -17,8 +17,10 @@ const PRIZE: u32 = CELLS / 2;
 const MOVES_ALLOWED: usize = 8;
 const EPISODES: usize = 16;
 
-/// From the policy's weights and a seed, to the moves of some episodes.
-const PLAY: RemoteFn<(BTreeMap<String, Tensor>, u64), Vec<Vec<Move>>> = RemoteFn::new("play");
+/// From the policy's weights and a seed, to some episodes.
+const PLAY: RemoteFn<(BTreeMap<String, Tensor>, u64), Vec<Episode>> = RemoteFn::new("play");
+
+type Episode = Vec<Move>;
 
 #[derive(Serialize, Deserialize)]
 struct Move {
@@ -37,7 +39,7 @@ fn scores(policy: &Model) -> candle_core::Result<Tensor> {
     policy.forward(&Tensor::eye(CELLS as usize, DType::F32, &Device::Cpu)?)
 }
 
-fn play(values: &BTreeMap<String, Tensor>, seed: u64) -> Result<Vec<Vec<Move>>, Failure> {
+fn play(values: &BTreeMap<String, Tensor>, seed: u64) -> Result<Vec<Episode>, Failure> {
     let policy = Model::build_from("policy", values, layers)?;
     let chances: Vec<Vec<f32>> = softmax(&scores(&policy)?, 1)?.to_vec2()?;
     let mut random = fastrand::Rng::with_seed(seed);

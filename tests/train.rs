@@ -196,3 +196,26 @@ fn idx_files_are_read_gzipped_or_not_and_a_bad_one_is_named() {
         assert!(message.contains(file) && message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn the_trace_shows_each_phase_on_all_three_workers() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("trace.json");
+    let traced = figures(&["--epochs=1", "--trace", file.to_str().unwrap()]);
+    assert_eq!(traced, figures(&["--epochs=1"]));
+
+    let trace: serde_json::Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap();
+    let named = |name: &'static str| events.iter().filter(move |event| event["name"] == name);
+    let step = &named("step").next().unwrap()["args"]["trace"];
+    let own = ["forward", "backward", "optimizer step"];
+    let served = ["gradwire.model.forward", "gradwire.grad.backward", "gradwire.optim.step"];
+    for (worker, phases) in NAMES.into_iter().zip([own, served, served]) {
+        let process = named("process_name").find(|event| event["args"]["name"] == worker).unwrap();
+        let starts = phases.map(|phase| {
+            let mut there = named(phase).filter(|event| event["pid"] == process["pid"]);
+            there.find(|event| event["args"]["trace"] == *step).expect(phase)["ts"].as_f64()
+        });
+        assert!(starts.is_sorted(), "{worker}: {starts:?}");
+    }
+}
