@@ -1,4 +1,14 @@
-//! gradwire.
+//! Trains models across processes and machines: workers call functions on each other, hold references
+//! to each other's values, and run one backward pass through all those calls.
+//!
+//! Declare a [`RemoteFn`], serve it on a [`worker()`], [`join`](Builder::join) a [`Group`], and
+//! [`call`](Worker::call) it. [`remote`](Worker::remote) leaves the result where it is and gives an
+//! [`RRef`] to it. With the feature `candle`, `Worker::autograd` opens a gradient context, and the
+//! modules `nn`, `optim` and `checkpoint` have the parts of a training job.
+//!
+//! [`Backend`] and [`RuntimeKind`] choose among the backends and runtimes that were compiled in, and
+//! [`link::Transport`] is what a backend of your own implements. The repository's README lists the
+//! features and leads to the manual.
 
 mod choices;
 #[cfg(any(test, doctest))]

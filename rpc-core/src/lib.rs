@@ -1,4 +1,8 @@
 //! The kernel of gradwire, and the services that every backend shares.
+//!
+//! Programs use the `gradwire` crate, which re-exports this one and adds backends, runtimes and
+//! gradients. Depend on this one to write a [`link::Transport`], an [`RpcAgent`], a [`Runtime`] or an
+//! [`Extension`].
 
 mod kernel;
 pub mod link;

@@ -15,7 +15,7 @@ use gradwire_core::{BoxFuture, Readiness, Runtime};
 use parking_lot::Mutex;
 
 /// More polls than any run needs, so that a livelock ends.
-const MAX_POLLS: u64 = 5_000_000;
+const MAX_POLLS: u64 = 1_000_000;
 
 /// A machine, or else the script that directs them.
 pub(crate) type Host = usize;

@@ -88,7 +88,9 @@ impl Ledger {
         totals.errors += u64::from(tally.failed);
         totals.bytes_sent += tally.bytes_sent as u64;
         totals.bytes_received += tally.bytes_received as u64;
-        totals.micros = totals.micros.take().or_else(|| Histogram::new(2).ok());
+        if totals.micros.is_none() {
+            totals.micros = Histogram::new(2).ok();
+        }
         if let Some(micros) = &mut totals.micros {
             // It grows to fit any time that a process can live.
             let _ = micros.record(tally.took.as_micros() as u64);

@@ -14,6 +14,8 @@ pub(in crate::link) struct Budgets {
     /// The links that have requests waiting for handlers of other links to end.
     starved: Mutex<Vec<Waker>>,
     any_starved: AtomicBool,
+    /// Without it, a starved link would wake itself for ever.
+    any_freed: AtomicBool,
 }
 
 impl Budgets {
@@ -23,6 +25,7 @@ impl Budgets {
             used: Default::default(),
             starved: Mutex::default(),
             any_starved: AtomicBool::new(false),
+            any_freed: AtomicBool::new(false),
         }
     }
 
@@ -42,6 +45,9 @@ impl Budgets {
     /// Follow it with [`wake_starved`](Self::wake_starved), once no lock is held.
     pub(super) fn give_back(&self, lane: Lane, cost: usize) {
         self.used[lane as usize].fetch_sub(cost, SeqCst);
+        if self.any_starved.load(SeqCst) {
+            self.any_freed.store(true, SeqCst);
+        }
     }
 
     pub(super) fn wake_when_freed(&self, waker: &Waker) {
@@ -53,9 +59,38 @@ impl Budgets {
     }
 
     pub(in crate::link) fn wake_starved(&self) {
-        if self.any_starved.load(SeqCst) && self.any_starved.swap(false, SeqCst) {
+        if self.any_freed.load(SeqCst) && self.any_freed.swap(false, SeqCst) {
+            self.any_starved.store(false, SeqCst);
             let starved = std::mem::take(&mut *self.starved.lock());
             starved.into_iter().for_each(Waker::wake);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::task::Wake;
+
+    use super::*;
+
+    struct Wakes(AtomicUsize);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, SeqCst);
+        }
+    }
+
+    #[test]
+    fn a_starved_link_is_woken_only_when_bytes_are_freed() {
+        let (budgets, wakes) = (Budgets::new(Limits::default()), Arc::new(Wakes(0.into())));
+        budgets.take(Lane::TopLevelSmall, 1);
+        budgets.wake_when_freed(&wakes.clone().into());
+        budgets.wake_starved();
+        assert_eq!(wakes.0.load(SeqCst), 0);
+        budgets.give_back(Lane::TopLevelSmall, 1);
+        budgets.wake_starved();
+        assert_eq!(wakes.0.load(SeqCst), 1);
     }
 }
