@@ -22,6 +22,8 @@ mod cases;
 mod compile_fail;
 mod harness;
 mod runner;
+#[cfg(test)]
+mod spec;
 mod subject;
 pub mod tiny;
 mod transport;

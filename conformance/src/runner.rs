@@ -103,7 +103,6 @@ struct Job {
     subject: String,
     case: String,
     full: bool,
-    limit: Duration,
     skipped: Option<&'static str>,
     /// What the cases have measured, shared by all jobs.
     reports: Arc<Mutex<Vec<String>>>,
@@ -135,7 +134,6 @@ fn jobs(subjects: impl IntoIterator<Item = Subject>, full: bool) -> Vec<Job> {
                 subject: subject.name(),
                 case: case.name.clone(),
                 full,
-                limit: case.time_limit(full),
                 skipped,
                 reports: reports.clone(),
             });
@@ -177,8 +175,8 @@ impl Job {
                 command.stdout(output).stderr(errors);
             }
         })?;
-        block_on(within(self.limit + GRACE, process.finish())).unwrap_or_else(|| {
-            Err(format!("killed, well past its limit of {:?}", self.limit).into())
-        })
+        let limit = orders.time_limit();
+        block_on(within(limit + GRACE, process.finish()))
+            .unwrap_or_else(|| Err(format!("killed, well past its limit of {limit:?}").into()))
     }
 }

@@ -1,7 +1,5 @@
 //! A case: a body, the rows that it proves, and what it needs.
 
-use std::time::Duration;
-
 use futures_util::future::LocalBoxFuture;
 use gradwire_core::Failure;
 use tracing::Level;
@@ -24,7 +22,6 @@ pub(crate) struct Case {
     pub(crate) needs_ports: bool,
     pub(crate) faults: bool,
     pub(crate) full_only: bool,
-    pub(crate) limit: Option<Duration>,
     pub(crate) log_level: Level,
     pub(crate) traced: bool,
 }
@@ -58,7 +55,6 @@ impl Case {
             needs_ports: false,
             faults: false,
             full_only: false,
-            limit: None,
             log_level: Level::DEBUG,
             traced: false,
         }
@@ -89,11 +85,6 @@ impl Case {
         Self { full_only: true, ..self }
     }
 
-    /// It may take this long, in place of the usual limit.
-    pub(crate) fn limit(self, limit: Duration) -> Self {
-        Self { limit: Some(limit), ..self }
-    }
-
     /// [`Rig::logs`] holds everything, down to the finest level.
     pub(crate) fn with_all_logs(self) -> Self {
         Self { log_level: Level::TRACE, ..self }
@@ -110,12 +101,6 @@ impl Case {
         body: impl AsyncFn(&Rig, Seat) -> Outcome + Clone + 'static,
     ) -> Self {
         Self { process_body: Some(boxed(body)), ..self }
-    }
-
-    /// Long enough for a heavily loaded machine: only a hang reaches it.
-    pub(crate) fn time_limit(&self, full: bool) -> Duration {
-        let usual = Duration::from_secs(if full { 600 } else { 60 });
-        self.limit.map_or(usual, |limit| if full { limit.max(usual) } else { limit })
     }
 }
 

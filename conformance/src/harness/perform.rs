@@ -11,7 +11,7 @@ use super::{Case, Orders, Outcome, Process, Rig, eventually};
 use crate::Subject;
 
 pub(crate) fn perform(subject: Subject, case: &Case, orders: Orders) -> ! {
-    let (seat, limit) = (orders.seat.clone(), case.time_limit(orders.full));
+    let (seat, limit) = (orders.seat.clone(), orders.time_limit());
     let who = seat.as_ref().map_or_else(|| "the case".to_owned(), |seat| seat.name());
     let outcome = Rig::new(subject, case, orders).map(Arc::new).and_then(|rig| {
         watch(Arc::downgrade(&rig), limit);

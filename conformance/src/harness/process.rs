@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::pin::pin;
 use std::process::{Child, Command};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{env, thread};
 
 use event_listener::Event;
@@ -35,6 +36,11 @@ pub(crate) struct Orders {
 }
 
 impl Orders {
+    /// Long enough for a heavily loaded machine: only a hang reaches it.
+    pub(crate) fn time_limit(&self) -> Duration {
+        Duration::from_secs(if self.full { 600 } else { 60 })
+    }
+
     pub(crate) fn of_this_process() -> Option<Self> {
         let orders = env::var(ORDERS).ok()?;
         Some(serde_json::from_str(&orders).expect("a copy of this binary wrote the orders"))
