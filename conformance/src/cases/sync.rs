@@ -18,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(waits_for_continuations_that_call_again, "STOP-12"),
             case!(waits_for_the_librarys_own_messages, "STOP-12").with_faults(),
             case!(nothing_starts_after_it, "STOP-12").with_faults(),
+            case!(goes_on_for_the_others_if_one_stops_waiting, "STOP-12"),
             case!(times_out_and_can_be_repeated, "STOP-12"),
             case!(is_refused_inside_what_it_would_wait_for, "STOP-12"),
             case!(between_processes, "STOP-3", "STOP-12").with_process(chain_and_count),
@@ -126,6 +127,15 @@ async fn nothing_starts_after_it(rig: &Rig) -> Outcome {
     b.call("c", ECHO, 0).await?;
     sync_all(&[&a, &b, &c]).await?;
     assert_eq!(probe.made.get(), 0);
+    Ok(())
+}
+
+async fn goes_on_for_the_others_if_one_stops_waiting(rig: &Rig) -> Outcome {
+    let (_, [a, b]) = probed::<2>(rig).await?;
+    for (impatient, other) in [(&a, &b), (&b, &a)] {
+        assert!(within(BRIEF, impatient.sync(None)).await.is_none());
+        other.sync(None).await?;
+    }
     Ok(())
 }
 

@@ -89,7 +89,7 @@ impl Worker {
     ///
     /// It is an error inside a handler or a task of this worker's, which it would wait for.
     pub async fn sync(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        sync::sync(&self.node, Purpose::Sync, self.deadline(timeout)).await
+        sync::sync(&self.node, self.deadline(timeout)).await
     }
 
     /// Stops in good order. The worker serves calls until then, and is stopped whatever the outcome.

@@ -137,7 +137,7 @@ impl Link {
             }
         };
         let is_earliest = |deadline| self.timer.lock().is_none_or(|timer| deadline < timer);
-        let (write_now, needs_driver) = (session.is_calm(), deadline.is_some_and(is_earliest));
+        let (write_now, needs_driver) = (session.should_write(), deadline.is_some_and(is_earliest));
         drop(session);
         self.send_queued(write_now, needs_driver);
         Canceller::new(move || {
@@ -210,7 +210,12 @@ impl Link {
             && let Poll::Ready(outcome) =
                 handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         {
-            self.session.lock().reply(id, outcome);
+            let mut session = self.session.lock();
+            session.reply(id, outcome);
+            if session.has_full_write() {
+                drop(session);
+                self.try_write();
+            }
             return false;
         }
         let (abort, aborted) = AbortHandle::new_pair();
@@ -222,7 +227,8 @@ impl Link {
             let Ok(outcome) = Abortable::new(handler, aborted).await else { return };
             let mut session = link.session.lock();
             session.reply(id, outcome);
-            let (write_now, needs_driver) = (session.is_calm(), session.has_waiting_requests());
+            let (write_now, needs_driver) =
+                (session.should_write(), session.has_waiting_requests());
             drop(session);
             link.send_queued(write_now, needs_driver);
             link.hub.budgets.wake_starved();

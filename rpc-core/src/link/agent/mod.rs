@@ -7,6 +7,7 @@ mod hub;
 mod link;
 mod listen;
 mod peer;
+mod polling;
 mod pump;
 mod vital;
 

@@ -17,6 +17,7 @@ const CHUNK_BYTES: usize = 512 << 10;
 pub(super) struct Outbox {
     /// Whole frames. They go ahead of every chunk.
     frames: Vec<u8>,
+    messages_in_frames: usize,
     streams: [VecDeque<Transfer>; Stream::ALL.len()],
     next_turn: usize,
     /// The large replies that are waiting, by the lane of their request.
@@ -55,6 +56,10 @@ impl Outbox {
         self.frames.len()
     }
 
+    pub(super) fn small_messages(&self) -> usize {
+        self.messages_in_frames
+    }
+
     pub(super) fn replies(&self, lane: Lane) -> Backlog {
         self.replies[lane as usize]
     }
@@ -76,6 +81,7 @@ impl Outbox {
         let size = frame::wire_size(&message);
         let header = FrameHeader { lane, ..FrameHeader::new(frame_type, id, size) };
         if size <= INLINE_BYTES {
+            self.messages_in_frames += 1;
             header.write(&mut self.frames);
             frame::write_description(&message, &mut self.frames);
             self.frames.extend_from_slice(&message.payload);
@@ -121,6 +127,7 @@ impl Outbox {
     /// Fills an empty batch with all whole frames and about one chunk.
     pub(super) fn fill(&mut self, batch: &mut Batch) {
         batch.restart(&mut self.frames);
+        self.messages_in_frames = 0;
         let mut filled = 0;
         while filled < CHUNK_BYTES && self.streams.iter().any(|stream| !stream.is_empty()) {
             self.next_turn = (self.next_turn + 1) % self.streams.len();

@@ -21,6 +21,8 @@ use crate::kernel::settings::Limits;
 
 /// With more calls than this under way, more will follow, and writes are left to be coalesced.
 const FEW_CALLS: usize = 4;
+/// So many messages are worth a write. Holding more back would leave the peer idle meanwhile.
+const FULL_WRITE: usize = 48;
 
 /// Something to do once the session's lock has been released.
 pub(in crate::link) enum Effect {
@@ -69,7 +71,15 @@ impl Session {
         }
     }
 
-    /// Whether so little is going on that what is queued should be written at once.
+    /// Whether what is queued should be written at once, rather than with what follows.
+    pub(in crate::link) fn should_write(&self) -> bool {
+        self.is_calm() || self.has_full_write()
+    }
+
+    pub(in crate::link) fn has_full_write(&self) -> bool {
+        self.outbox.small_messages() == FULL_WRITE
+    }
+
     pub(in crate::link) fn is_calm(&self) -> bool {
         self.calls.len() + self.serving.len() <= FEW_CALLS
     }

@@ -254,11 +254,20 @@ impl Open {
         let Some(serial) = self.serial().filter(|_| !received.is_empty()) else {
             return self.settle();
         };
-        let ledger = self.ledger.clone();
+        let settle = SettleOnDrop(self.ledger.clone(), serial);
         self.node.tasks.spawn_chore(async move {
             references::all_confirmed(received).await;
-            ledger.settle(serial);
+            drop(settle);
         });
+    }
+}
+
+/// Settles a call even if the worker stops first.
+struct SettleOnDrop(Arc<Ledger>, u64);
+
+impl Drop for SettleOnDrop {
+    fn drop(&mut self) {
+        self.0.settle(self.1);
     }
 }
 

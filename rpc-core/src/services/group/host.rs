@@ -10,9 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::description::Membership;
 use super::roster::{self, Change, PING};
-use super::spawn_quietly;
+use super::uninterrupted;
 use crate::kernel::error::{Error, ErrorKind, Result};
-use crate::kernel::future::oneshot;
 use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
 use crate::kernel::runtime::{deadline_after, until};
@@ -228,17 +227,4 @@ async fn admit(node: &Arc<Node>, contact: Contact) -> Result<()> {
 async fn change_everywhere(node: &Arc<Node>, change: Change) {
     roster::apply(node, change.clone());
     roster::tell(node, &node.peers.members(), &change).await;
-}
-
-/// Runs `work` to its end even if the request that asked for it is cancelled.
-async fn uninterrupted<F>(node: &Arc<Node>, work: impl FnOnce(Arc<Node>) -> F) -> Result<()>
-where
-    F: Future<Output = Result<()>> + Send + 'static,
-{
-    let (promise, outcome) = oneshot();
-    spawn_quietly(node, |node| {
-        let work = work(node);
-        async move { promise.complete(work.await) }
-    });
-    outcome.await
 }

@@ -24,6 +24,7 @@ use super::ledger::Ledger;
 use super::node::Node;
 use crate::kernel::agent::Departure;
 use crate::kernel::error::{Error, ErrorKind, Result};
+use crate::kernel::future::oneshot;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::latch::Latch;
 
@@ -93,4 +94,17 @@ where
     F: Future<Output = ()> + Send + 'static,
 {
     node.runtime().spawn(Box::pin(work(node.clone())));
+}
+
+/// Runs `work` to its end even if nobody waits for it any more.
+async fn uninterrupted<F>(node: &Arc<Node>, work: impl FnOnce(Arc<Node>) -> F) -> Result<()>
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let (promise, outcome) = oneshot();
+    spawn_quietly(node, |node| {
+        let work = work(node);
+        async move { promise.complete(work.await) }
+    });
+    outcome.await
 }

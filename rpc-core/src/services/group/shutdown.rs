@@ -8,7 +8,7 @@ use super::collective::Purpose;
 use super::description::Membership;
 use super::host::LEAVE;
 use super::roster::{self, Change};
-use super::sync::{refuse_from_within, sync};
+use super::sync::{quiesce, refuse_from_within};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::runtime::until;
 use crate::services::calls::outgoing::deliver;
@@ -51,9 +51,9 @@ pub(crate) async fn leave(node: &Arc<Node>, cause: Option<Error>) {
 }
 
 async fn stop_together(node: &Arc<Node>, deadline: Option<Instant>) -> Result<()> {
-    sync(node, Purpose::Shutdown, deadline).await?;
+    quiesce(node, Purpose::Shutdown, deadline).await?;
     release_all(node);
-    sync(node, Purpose::Shutdown, deadline).await
+    quiesce(node, Purpose::Shutdown, deadline).await
 }
 
 async fn leave_alone(node: &Arc<Node>) -> Result<()> {

@@ -13,6 +13,7 @@ use std::time::Instant;
 use futures_util::future::{FutureExt, select_all};
 
 use super::collective::{Meeting, Purpose};
+use super::uninterrupted;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::join_all;
 use crate::kernel::identity::Incarnation;
@@ -49,12 +50,17 @@ pub(super) fn refuse_from_within(node: &Node, what: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn sync(
+/// The others wait for each of this worker's steps, so those go on even if the future is dropped.
+pub(crate) async fn sync(node: &Arc<Node>, deadline: Option<Instant>) -> Result<()> {
+    refuse_from_within(node, "sync")?;
+    uninterrupted(node, |node| async move { quiesce(&node, Purpose::Sync, deadline).await }).await
+}
+
+pub(super) async fn quiesce(
     node: &Arc<Node>,
     purpose: Purpose,
     deadline: Option<Instant>,
 ) -> Result<()> {
-    refuse_from_within(node, "sync")?;
     let mut meeting = Meeting::begin(node, purpose, node.peers.members(), deadline)?;
     meeting.exchange(()).await?;
     let late = || Error::new(ErrorKind::Timeout, "timed out waiting for the group's work to end");

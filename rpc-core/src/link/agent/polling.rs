@@ -1,0 +1,143 @@
+//! Decides when a link polls. Waking a sleeping core costs more than a small call, so polling pays as
+//! long as something tends to arrive within the window. On a crowded machine it does not, and is backed off.
+
+use std::time::{Duration, Instant};
+
+/// Polling is skipped for at most this many waits in a row.
+const MOST_SKIPPED: u32 = 63;
+/// So many misses in a row are how every burst of traffic ends, and cost nothing.
+const FREE_MISSES: u32 = 3;
+/// After a yield that lost the core, polling rests for so many times as long, up to the limit.
+const REST_FACTOR: u32 = 16;
+const LONGEST_REST: Duration = Duration::from_millis(100);
+/// About one round trip over loopback.
+const LONGEST_WITHOUT_YIELD: Duration = Duration::from_micros(30);
+/// How many waits yield from their start, after one in which keeping the core did not pay.
+const POLITE_WAITS: u32 = 64;
+
+pub(super) struct Polling {
+    window: Duration,
+    until: Option<Instant>,
+    misses: u32,
+    skips: u32,
+    rests_until: Option<Instant>,
+    keeps_core_until: Option<Instant>,
+    polite_waits: u32,
+}
+
+impl Polling {
+    pub(super) fn new(window: Duration) -> Self {
+        Self {
+            window,
+            until: None,
+            misses: 0,
+            skips: 0,
+            rests_until: None,
+            keeps_core_until: None,
+            polite_waits: 0,
+        }
+    }
+
+    pub(super) fn is_off(&self) -> bool {
+        self.until.is_none()
+    }
+
+    /// Says whether to look again without yielding, which itself takes a good part of a small call.
+    /// If that brings nothing, what is waited for may need this very core.
+    pub(super) fn keeps_core(&mut self, now: Instant) -> bool {
+        if self.keeps_core_until.take_if(|end| now >= *end).is_some() {
+            self.polite_waits = POLITE_WAITS;
+        }
+        self.keeps_core_until.is_some()
+    }
+
+    /// Yielding to a thread that computes loses the core for its whole time slice, and what arrives
+    /// meanwhile does not win it back, as it would for a thread that slept.
+    pub(super) fn has_yielded(&mut self, from: Instant, to: Instant) {
+        let lost = to.saturating_duration_since(from);
+        if lost > self.window {
+            self.rests_until = Some(to + lost.saturating_mul(REST_FACTOR).min(LONGEST_REST));
+        }
+    }
+
+    /// Says whether to go on polling.
+    pub(super) fn advance(&mut self, now: Instant, has_moved: bool, has_written: bool) -> bool {
+        self.rests_until.take_if(|end| now >= *end);
+        if has_moved || has_written {
+            self.keeps_core_until = (self.polite_waits == 0).then(|| now + LONGEST_WITHOUT_YIELD);
+            self.polite_waits = self.polite_waits.saturating_sub(1);
+        }
+        match self.until {
+            _ if self.rests_until.is_some() => self.until = None,
+            Some(until) if has_moved || has_written => {
+                if has_moved && now <= until {
+                    self.misses = 0;
+                }
+                self.until = Some(now + self.window);
+            }
+            Some(until) if now >= until => {
+                self.until = None;
+                self.misses = self.misses.saturating_add(1);
+                self.skips = 2u32
+                    .saturating_pow(self.misses.saturating_sub(FREE_MISSES))
+                    .min(MOST_SKIPPED + 1)
+                    - 1;
+            }
+            None if (has_moved || has_written) && !self.window.is_zero() => {
+                match self.skips.checked_sub(1) {
+                    Some(left) => self.skips = left,
+                    None => self.until = Some(now + self.window),
+                }
+            }
+            _ => {}
+        }
+        self.until.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 1,000 waits are polled, when what is waited for always takes `delay`.
+    fn polled_waits(window: Duration, delay: Duration) -> usize {
+        let (mut polling, mut now) = (Polling::new(window), Instant::now());
+        let wait = |_: &u32| {
+            let polled = polling.advance(now, true, false);
+            now += delay;
+            polling.advance(now, false, false);
+            polled
+        };
+        (0..1000).filter(wait).count()
+    }
+
+    #[test]
+    fn polling_goes_on_while_it_pays_and_backs_off_when_it_does_not() {
+        let window = Duration::from_micros(100);
+        assert_eq!(polled_waits(window, window / 2), 1000);
+        assert!((1..30).contains(&polled_waits(window, window * 2)));
+        assert_eq!(polled_waits(Duration::ZERO, window), 0);
+    }
+
+    #[test]
+    fn the_core_is_kept_only_while_that_brings_something() {
+        let (mut polling, start) = (Polling::new(Duration::from_micros(100)), Instant::now());
+        polling.advance(start, true, false);
+        assert!(polling.keeps_core(start));
+        let late = start + LONGEST_WITHOUT_YIELD;
+        assert!(!polling.keeps_core(late));
+        let is_polite = |_: &u32| polling.advance(late, true, false) && !polling.keeps_core(late);
+        assert_eq!((0..1000).take_while(is_polite).count(), POLITE_WAITS as usize);
+    }
+
+    #[test]
+    fn polling_rests_after_a_yield_that_lost_the_core() {
+        let (window, slice) = (Duration::from_micros(100), Duration::from_millis(3));
+        let (mut polling, start) = (Polling::new(window), Instant::now());
+        polling.has_yielded(start, start + window);
+        assert!(polling.advance(start + window, true, false));
+        polling.has_yielded(start, start + slice);
+        assert!(!polling.advance(start + slice * REST_FACTOR, true, false));
+        assert!(polling.advance(start + slice * (REST_FACTOR + 1), true, false));
+    }
+}
