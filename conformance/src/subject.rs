@@ -8,13 +8,14 @@ use gradwire_core::link::Transport;
 use gradwire_core::{Address, Endpoint, Error, ErrorKind, Result, RpcAgent, Runtime};
 
 type Factory<T> = Arc<dyn Fn() -> T + Send + Sync>;
+type RuntimeFactory = Factory<Result<Arc<dyn Runtime>>>;
 
 /// A backend on a runtime: the first two parts of a case's name.
 #[derive(Clone)]
 pub struct Subject {
     backend: String,
     pub(crate) carrier: Carrier,
-    runtime: Option<(String, Factory<Result<Arc<dyn Runtime>>>)>,
+    runtime: Option<(String, RuntimeFactory)>,
     place: Place,
 }
 

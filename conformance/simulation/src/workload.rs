@@ -17,7 +17,9 @@ use crate::witness::{Held, Tracked, Witness};
 const MAX_DEPTH: u32 = 3;
 const MAX_STASH: usize = 4;
 
-const WORK: RemoteFn<(Order, Vec<Held>, Cargo), (Vec<Held>, Cargo)> = RemoteFn::new("work");
+type References = Vec<Held>;
+
+const WORK: RemoteFn<(Order, References, Cargo), (References, Cargo)> = RemoteFn::new("work");
 const MAKE: RemoteFn<Order, Tracked> = RemoteFn::opaque("make");
 const PEEK: RemoteFn<(RRef<Tracked>, ()), u64> = RemoteFn::new("peek");
 

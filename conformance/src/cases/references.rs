@@ -206,7 +206,7 @@ async fn changes_are_seen_by_all(rig: &Rig) -> Outcome {
 async fn call_times_out_while_the_object_is_built(rig: &Rig) -> Outcome {
     let (probe, [a, b, c]) = with_cells(rig).await?;
     let cell = a.remote("b", NEW_CELL_LATE, 10)?;
-    for outcome in every_form(&a, (&cell).within(BRIEF), ADD, (cell.clone(), 0)).await {
+    for outcome in every_form(&a, cell.within(BRIEF), ADD, (cell.clone(), 0)).await {
         fails_with(outcome, ErrorKind::Timeout, &[]);
     }
     let patient = cell.call(ADD, 1);
