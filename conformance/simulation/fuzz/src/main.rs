@@ -8,7 +8,8 @@ use std::{env, fs};
 
 use gradwire_simulation::fuzz::Target;
 
-static CORPUS: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("CORPUS").expect("it is set").into());
+static CORPUS: LazyLock<PathBuf> =
+    LazyLock::new(|| env::var_os("CORPUS").expect("it is set").into());
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let is_named = |target: &Target| CORPUS.ends_with(format!("{target:?}").to_lowercase());
     Target::ALL.into_iter().find(is_named).expect("the corpus is named after a target")
