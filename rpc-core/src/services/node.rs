@@ -75,8 +75,9 @@ impl RequestCallback for Callback {
         let Some(node) = self.0.upgrade().filter(|node| node.tasks.check_running().is_ok()) else {
             return;
         };
-        // What is dropped below may send messages, and `sync` must not slip in between.
-        let _activity = node.tasks.begin();
+        // What is dropped below may send messages, and `sync` must not slip in between. The
+        // goodbyes at a shutdown are no work, and may still be coming in when that has returned.
+        let _activity = (!node.group.is_shutting_down()).then(|| node.tasks.begin());
         let ledger = node.peers.get_to_know(peer);
         if ledger.departure.set(how.clone()).is_err() {
             return;

@@ -65,6 +65,9 @@ impl Future for Driver {
             let has_written =
                 this.link.has_written.load(SeqCst) && this.link.has_written.swap(false, SeqCst);
             let keep_polling = this.polling.advance(now, turn.needs_another_turn, has_written);
+            if turn.handoffs.completed {
+                this.polling.give_way();
+            }
             if keep_polling != was_polling {
                 this.link.is_polling.store(keep_polling, SeqCst);
             }

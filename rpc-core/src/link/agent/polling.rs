@@ -13,7 +13,7 @@ const LONGEST_REST: Duration = Duration::from_millis(100);
 /// About one round trip over loopback.
 const LONGEST_WITHOUT_YIELD: Duration = Duration::from_micros(30);
 /// How many waits yield from their start, after one in which keeping the core did not pay.
-const POLITE_WAITS: u32 = 64;
+const POLITE_WAITS: u32 = 16;
 
 pub(super) struct Polling {
     window: Duration,
@@ -49,6 +49,11 @@ impl Polling {
             self.polite_waits = POLITE_WAITS;
         }
         self.keeps_core_until.is_some()
+    }
+
+    /// A caller has been woken, and may be waiting for this thread.
+    pub(super) fn give_way(&mut self) {
+        self.keeps_core_until = None;
     }
 
     /// Yielding to a thread that computes loses the core for its whole time slice, and what arrives

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -193,7 +192,7 @@ fn missing_ranks(applicants: &BTreeMap<Incarnation, Contact>, size: u32) -> Stri
 /// Adds a member to an open group. All the others know of it before it learns of them.
 async fn admit(node: &Arc<Node>, contact: Contact) -> Result<()> {
     let _turn = node.group.host.turn.lock().await;
-    if node.group.shutting_down.load(Ordering::SeqCst) {
+    if node.group.is_shutting_down() {
         return Err(Error::new(ErrorKind::Connection, "the group's host is shutting down"));
     }
     let newcomer = &contact.worker;

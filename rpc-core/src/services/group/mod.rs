@@ -58,6 +58,10 @@ impl GroupState {
         self.joined.wait().await.clone()
     }
 
+    pub(crate) fn is_shutting_down(&self) -> bool {
+        self.shutting_down.load(Ordering::SeqCst)
+    }
+
     /// Ends every wait of the group's, this worker's own and its peers', since `worker` is stopping.
     fn end_waits(&self, worker: &WorkerInfo, cause: Option<&Error>) {
         let because = cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
