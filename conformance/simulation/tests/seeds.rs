@@ -5,7 +5,8 @@ use gradwire_simulation::{Summary, simulate};
 #[test]
 fn every_promise_holds_for_a_few_hundred_seeds() {
     let mut total = Summary::default();
-    for seed in 0..300 {
+    // In 1303 only some members take one for dead, and go on to further rounds of `sync`.
+    for seed in (0..300).chain([1303]) {
         total.add(&simulate(seed).unwrap_or_else(|violation| panic!("seed {seed}: {violation}")));
     }
     let Summary { failed_calls, values, passes, syncs, faults, runs_with_deaths, .. } = total;

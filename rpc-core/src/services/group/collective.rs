@@ -209,8 +209,12 @@ impl Collectives {
         }
     }
 
+    /// Forgets the count of rounds of each set that has `former` in it.
+    pub(super) fn forget(&self, former: Incarnation) {
+        self.begun.lock().retain(|(_, members), _| !members.contains(&former));
+    }
+
     pub(super) fn fail_all_with(&self, member: Incarnation, error: &Error) {
-        self.begun.lock().retain(|(_, members), _| !members.contains(&member));
         let Coordinated { rounds, answers, .. } = &mut *self.coordinated.lock();
         answers.remove(&member);
         for (_, round) in rounds.extract_if(.., |id, _| id.members.contains(&member)) {

@@ -88,6 +88,10 @@ pub(crate) fn serve(functions: &mut Functions) {
 
 pub(crate) fn on_peer_gone(node: &Arc<Node>, ledger: &Arc<Ledger>, how: &Departure) {
     roster::on_peer_gone(node, ledger, how);
+    // Others may not take it for dead. While it is on the roster, counting afresh would mix rounds.
+    if !node.peers.is_member(&ledger.peer) {
+        node.group.collectives.forget(ledger.peer.incarnation());
+    }
     node.group.collectives.fail_all_with(ledger.peer.incarnation(), how.error());
     node.peers.note_someone_gone();
 }
