@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use gradwire_core::{CallInfo, Extension, Message, RRef, ReplyHook, Result, Worker};
 use parking_lot::Mutex;
@@ -23,6 +24,8 @@ pub(crate) struct Record {
     pub(crate) summary: Summary,
     pub(crate) violation: Option<String>,
     pub(crate) stopped: BTreeSet<Host>,
+    /// The values whose creators have seen their creation fail.
+    pub(crate) given_up: BTreeSet<u64>,
     last_id: u64,
     calls_open: u64,
     ran: BTreeSet<u64>,
@@ -39,6 +42,7 @@ pub(crate) struct Record {
 pub(crate) struct Tracked {
     pub(crate) id: u64,
     owner: Host,
+    made_at: Duration,
     witness: Arc<Witness>,
 }
 
@@ -112,7 +116,12 @@ impl Witness {
         let mut record = self.record.lock();
         record.values_alive.insert(id);
         record.summary.values += 1;
-        Tracked { id, owner: owner.info().rank() as Host, witness: self.clone() }
+        Tracked {
+            id,
+            made_at: self.executor.elapsed(),
+            owner: owner.info().rank() as Host,
+            witness: self.clone(),
+        }
     }
 
     pub(crate) fn found_stale(&self, held: &Held) {
@@ -148,8 +157,12 @@ impl Drop for Tracked {
     fn drop(&mut self) {
         let (witness, mut record) = (&self.witness, self.witness.record.lock());
         record.values_alive.remove(&self.id);
-        let stopped = record.stopped.clone();
+        let (stopped, is_late) = (record.stopped.clone(), record.given_up.contains(&self.id));
         drop(record);
+        // A result that comes after its creation was given up is dropped at once. No reference had it.
+        if is_late && self.made_at == witness.executor.elapsed() {
+            return;
+        }
         let workers = witness.workers();
         let Some(owner) = workers.get(self.owner).filter(|_| !stopped.contains(&self.owner)) else {
             return;

@@ -157,8 +157,10 @@ impl Actor {
         };
         self.stash(Held { reference: reference.clone(), value: order.id, lineage: vec![order.id] });
         let note_creation = async move {
-            reference.created().await?;
-            witness.succeeded(order.id);
+            match reference.created().await {
+                Ok(()) => witness.succeeded(order.id),
+                Err(_) => _ = witness.record.lock().given_up.insert(order.id),
+            }
             Ok(())
         };
         self.worker.spawn(note_creation).detach();

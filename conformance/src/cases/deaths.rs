@@ -66,6 +66,9 @@ async fn member(rig: &Rig, seat: Seat) -> Outcome {
         "calls" => Ok(worker.call("a", HOLD, 1).await.map(drop)?),
         "is told of its death" => {
             case.receive::<()>().await?;
+            // A call made before it has found its old link closed would only say that.
+            let a = worker.peer("a")?;
+            eventually("it has learned that it is on its own", || worker.is_gone(&a)).await?;
             let error = fails_with(worker.call("a", ECHO, 1).await, ErrorKind::Connection, &[]);
             case.send(&error.to_string())?;
             case.receive().await
