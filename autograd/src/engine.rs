@@ -41,7 +41,7 @@ pub trait Engine: Sized + Send + Sync + 'static {
     ///
     /// Take the roots **from last to first**. Await a root's [seed](Sweep::seed), then differentiate
     /// the operations that no earlier root reaches, before going on to the next: its seed may depend
-    /// on what this one gives to [`Sweep::received`]. Every received tensor that
+    /// on what this one gives to [`Sweep::send_back`]. Every received tensor that
     /// [`trace`](Self::trace) visits must be given its gradient there.
     ///
     /// The future is dropped if the pass fails elsewhere.
@@ -105,7 +105,7 @@ pub fn mark_outgoing<E: Engine>(buffer: &mut Buffer, tensor: &E::Tensor, lent: O
 /// Turns a buffer that has arrived into a tensor, by calling `make`.
 ///
 /// `make` is told which role to give it: [`Role::Constant`], or [`Role::Computed`] if it ends an
-/// edge. It is then a *received* tensor: a leaf whose gradient goes to [`Sweep::received`].
+/// edge. It is then a *received* tensor: a leaf whose gradient goes to [`Sweep::send_back`].
 pub fn adopt_incoming<E: Engine>(
     buffer: Buffer,
     make: impl FnOnce(Buffer, Role) -> Result<E::Tensor>,

@@ -125,7 +125,7 @@ impl<E: Engine> Updates<E> {
     pub async fn lock(worker: &Worker) -> Result<Self> {
         let ledger = Autograd::<E>::of(worker)?.ledger.clone();
         let turn = ledger.turn.clone().lock_owned().await;
-        Ok(Self { worker: worker.downgrade(), ledger, _turn: turn, engine: PhantomData })
+        Ok(Self { worker: worker.non_owning(), ledger, _turn: turn, engine: PhantomData })
     }
 
     /// Makes sure that [`update`](Self::update) will not have to wait for the network.

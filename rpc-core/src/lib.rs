@@ -19,7 +19,7 @@ pub use kernel::buffer::{Buffer, Width};
 pub use kernel::error::{Error, ErrorKind, Failure, Result};
 pub use kernel::future::{RpcFuture, SharedFuture, block_on, join_all};
 pub use kernel::identity::{Contact, Incarnation, WorkerInfo};
-pub use kernel::message::{HeaderId, Headers, Kind, Message};
+pub use kernel::message::{HeaderId, Headers, Message, MessageKind};
 pub use kernel::runtime::{BoxFuture, Readiness, Runtime};
 pub use kernel::scope::Ambient;
 pub use kernel::settings::{Key, Limits};

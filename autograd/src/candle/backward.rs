@@ -178,7 +178,7 @@ impl CustomOp1 for Receive {
         tensor: &Tensor,
         gradient: &Tensor,
     ) -> candle_core::Result<Option<Tensor>> {
-        with_sweep(|sweep| sweep.received(Candle::id(tensor), gradient.detach()))?;
+        with_sweep(|sweep| sweep.send_back(Candle::id(tensor), gradient.detach()))?;
         Ok(None)
     }
 }

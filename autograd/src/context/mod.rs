@@ -100,7 +100,7 @@ impl<E: Engine> Opened<E> {
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         let tape = autograd.table.lock().open(worker.info(), &autograd.ledger)?;
-        Ok(Self(Context { worker: worker.downgrade(), autograd, tape }))
+        Ok(Self(Context { worker: worker.non_owning(), autograd, tape }))
     }
 }
 
@@ -137,14 +137,14 @@ impl<E: Engine> Context<E> {
     pub fn current(worker: &Worker) -> Option<Self> {
         let autograd = worker.extension::<Autograd<E>>()?;
         let tape = autograd.current()?;
-        Some(Self { worker: worker.downgrade(), autograd, tape })
+        Some(Self { worker: worker.non_owning(), autograd, tape })
     }
 
     /// The context `id`, if it has reached `worker` and is still open.
     pub fn find(worker: &Worker, id: ContextId) -> Result<Self> {
         let autograd = Autograd::<E>::of(worker)?;
         let tape = autograd.table.lock().get(id).ok_or_else(|| id.stale())?;
-        Ok(Self { worker: worker.downgrade(), autograd, tape })
+        Ok(Self { worker: worker.non_owning(), autograd, tape })
     }
 
     /// Its id, which is the same on every worker.

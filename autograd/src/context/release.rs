@@ -145,7 +145,7 @@ fn close<E: Engine>(worker: &Worker, tape: &Tape<E>, told_by: Option<&WorkerInfo
 
 /// Asks `opener` to sponsor `serials`, and applies its census.
 fn enrol<E: Engine>(worker: &Worker, opener: WorkerInfo, serials: Vec<u64>) {
-    let handle = worker.downgrade();
+    let handle = worker.non_owning();
     let task = worker.spawn(async move {
         let (worker, autograd) = (&handle, Autograd::<E>::of(&handle)?);
         let census = loop {

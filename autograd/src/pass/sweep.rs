@@ -77,7 +77,7 @@ impl<E: Engine> Sweep<E> {
     /// Sends the whole gradient of a received tensor back to where the tensor came from.
     ///
     /// One that came in another context is a constant, and its gradient is dropped.
-    pub fn received(&self, tensor: TensorId, gradient: E::Tensor) -> Result<()> {
+    pub fn send_back(&self, tensor: TensorId, gradient: E::Tensor) -> Result<()> {
         if let Some(edge) = self.0.context.tape.with(|tape| tape.received.get(&tensor).cloned())? {
             self.0.state.lock().pass_on(edge, gradient);
         }

@@ -10,8 +10,8 @@ use std::time::Duration;
 use gradwire_conformance::tiny::{Tensor, Tiny};
 use gradwire_core::link::{Connection, FrameHeader, FrameType, Listener, Transport};
 use gradwire_core::{
-    Buffer, Builder, CallInfo, Destination, Endpoint, Extension, Group, Headers, Kind, Limits,
-    Message, RRef, RemoteFn, ReplyHook, Result, Runtime, Worker, async_trait, join_all,
+    Buffer, Builder, CallInfo, Destination, Endpoint, Extension, Group, Headers, Limits, Message,
+    MessageKind, RRef, RemoteFn, ReplyHook, Result, Runtime, Worker, async_trait, join_all,
 };
 use parking_lot::Mutex;
 
@@ -165,7 +165,7 @@ impl Extension for Tap {
                 rest.split_off_first().map_or(0, |length| usize::from(*length)).min(rest.len());
             rest.split_off(..length).unwrap_or_default()
         };
-        request.kind = Kind::new(&String::from_utf8_lossy(field()));
+        request.kind = MessageKind::new(&String::from_utf8_lossy(field()));
         if let Ok(headers) = Headers::from_bytes(field()) {
             request.headers = headers;
         }

@@ -130,7 +130,7 @@ impl Actor {
         let arguments = (order, self.pick_references(), Cargo::new(order.id, &mut self.rng));
         let mut caller = Self { rng: self.rng.fork(), ..self.clone() };
         let call = self.worker.call(to.target().with_timeout(timeout), WORK, arguments);
-        let call = call.then(move |outcome| async move {
+        let call = call.continue_with(move |outcome| async move {
             let (given, cargo) = outcome?;
             caller.witness.succeeded(order.id);
             caller.receive(order.id, given, &cargo);

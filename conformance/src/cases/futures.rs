@@ -130,18 +130,19 @@ async fn continuations_run_once_each(rig: &Rig) -> Outcome {
     let (original, runs) = (a.call("b", HOLD, 10).shared(), Counter::new());
     let side_by_side = [1, 2, 3].map(|factor| {
         let runs = runs.clone();
-        original.then(move |value| async move {
+        original.continue_with(move |value| async move {
             runs.add();
             Ok(value? * factor)
         })
     });
     let length = rig.size(200, 10_000);
-    let chain = (0..length).fold(original.then(|value| async { Ok(value?) }), |chain, _| {
-        chain.then(|value| async { Ok(value? + 1) })
-    });
+    let chain = (0..length)
+        .fold(original.continue_with(|value| async { Ok(value?) }), |chain, _| {
+            chain.continue_with(|value| async { Ok(value? + 1) })
+        });
     let worker = a.clone();
-    let calling =
-        original.then(|value| async move { Ok(worker.call("b", ECHO, value? + 5).await?) });
+    let calling = original
+        .continue_with(|value| async move { Ok(worker.call("b", ECHO, value? + 5).await?) });
     assert_eq!(runs.get(), 0);
     probe.gate.open();
     assert_eq!(join_all(side_by_side).await?, [10, 20, 30]);
@@ -152,19 +153,20 @@ async fn continuations_run_once_each(rig: &Rig) -> Outcome {
 
 async fn continuations_and_failures(rig: &Rig) -> Outcome {
     let (_, [a, _b]) = probed(rig).await?;
-    let seen = a.call("b", FAIL, "first".into()).then(|outcome| async { Ok(outcome.err()) });
+    let seen =
+        a.call("b", FAIL, "first".into()).continue_with(|outcome| async { Ok(outcome.err()) });
     assert_eq!(seen.await?.as_ref().map(|error| error.message()), Some("first"));
 
     let original = a.call("b", ECHO, 1).shared();
-    let failing = original.then::<(), _>(|_| async { Err("second".into()) });
-    let panicking = original.then::<(), _>(|_| async { panic!("on purpose") });
+    let failing = original.continue_with::<(), _>(|_| async { Err("second".into()) });
+    let panicking = original.continue_with::<(), _>(|_| async { panic!("on purpose") });
     fails_with(
-        failing.then(|outcome| async { Ok(outcome?) }).await,
+        failing.continue_with(|outcome| async { Ok(outcome?) }).await,
         ErrorKind::Failed,
         &["second"],
     );
     fails_with(panicking.await, ErrorKind::Panic, &["on purpose"]);
-    assert_eq!(original.then(|value| async { Ok(value? + 1) }).await?, 2);
+    assert_eq!(original.continue_with(|value| async { Ok(value? + 1) }).await?, 2);
     assert_eq!(original.await?, 1);
     Ok(())
 }

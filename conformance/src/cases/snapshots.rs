@@ -142,7 +142,7 @@ async fn contexts_and_passes_are_counted(rig: &Rig) -> Outcome {
     let (seen, during) = std::sync::mpsc::channel();
     Context::<Tiny>::open(&a, async |context| {
         assert_eq!([&a, &b].map(gradients), [[1, 0], [0, 0]]);
-        let watched = [a.downgrade(), b.downgrade()];
+        let watched = [a.non_owning(), b.non_owning()];
         let y = a.call("b", SQUARE, Tensor::parameter([3.0])).await?;
         let y = y.on_backward(move || {
             seen.send(watched.each_ref().map(gradients)).expect("the case is waiting");

@@ -64,7 +64,7 @@ async fn waits_for_every_kind_of_work(rig: &Rig) -> Outcome {
         |b, _| b.call("b", BLOCK, 0),
         |b, probe| b.spawn(async move { Ok(probe.hold(0).await) }),
         |b, probe| b.spawn_blocking(move || Ok(block_on(probe.hold(0)))),
-        |b, probe| b.call("a", ECHO, 0).then(|_| async move { Ok(probe.hold(0).await) }),
+        |b, probe| b.call("a", ECHO, 0).continue_with(|_| async move { Ok(probe.hold(0).await) }),
     ];
     for start in kinds {
         let (probe, workers) = probed::<3>(rig).await?;
@@ -90,7 +90,7 @@ async fn waits_for_continuations_that_call_again(rig: &Rig) -> Outcome {
             }
             Ok(())
         };
-        call.then(continuation).detach();
+        call.continue_with(continuation).detach();
     }
     let ((probe, [a, b, c]), length) = (probed(rig).await?, rig.size(100, 5000));
     again(b.clone(), length);

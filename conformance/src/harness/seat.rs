@@ -78,7 +78,7 @@ impl MeetingPoint for Noticeboard {
             .map_err(|error| Error::new(ErrorKind::Io, error.to_string()))
     }
 
-    async fn find(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
+    async fn locate(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
         self.address()
     }
 }

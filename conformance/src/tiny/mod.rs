@@ -56,7 +56,7 @@ impl Engine for Tiny {
         for (index, (root, share)) in zip(sweep.roots(), shares(sweep.roots())).enumerate().rev() {
             sums.add(root, sweep.seed(index).await?)?;
             sums.differentiate(&share, |leaf, gradient| match leaf.op() {
-                Op::Received => sweep.received(leaf.id(), gradient),
+                Op::Received => sweep.send_back(leaf.id(), gradient),
                 _ => {
                     sweep.deposit(leaf.id(), gradient);
                     Ok(())

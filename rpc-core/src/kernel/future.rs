@@ -24,7 +24,7 @@ const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(40);
 
 /// The outcome of a call or a task that is already running.
 ///
-/// Await it, [`wait`](Self::wait) for it, put a continuation on it with [`then`](Self::then), or
+/// Await it, [`wait`](Self::wait) for it, chain it with [`continue_with`](Self::continue_with), or
 /// [`detach`](Self::detach) it. **Dropping it cancels the work**: a request that is still queued
 /// never starts, and an async handler is dropped, with the calls that it is awaiting. A blocking
 /// handler that has started runs to its end, and nothing that has been done is undone.
@@ -77,7 +77,7 @@ impl<T: Send + 'static> RpcFuture<T> {
     /// Runs `continuation` with the outcome, as a task in the gradient context and trace of this code.
     ///
     /// Dropping the returned future cancels both the continuation and the work before it.
-    pub fn then<U, F>(
+    pub fn continue_with<U, F>(
         self,
         continuation: impl FnOnce(Result<T>) -> F + Send + 'static,
     ) -> RpcFuture<U>
@@ -133,8 +133,8 @@ pub struct SharedFuture<T> {
 }
 
 impl<T: Clone + Send + Sync + 'static> SharedFuture<T> {
-    /// Runs `continuation` with a copy of the outcome, as [`RpcFuture::then`] does.
-    pub fn then<U, F>(
+    /// Runs `continuation` with a copy of the outcome, as [`RpcFuture::continue_with`] does.
+    pub fn continue_with<U, F>(
         &self,
         continuation: impl FnOnce(Result<T>) -> F + Send + 'static,
     ) -> RpcFuture<U>

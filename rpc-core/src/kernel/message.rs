@@ -11,7 +11,7 @@ use super::error::{Error, ErrorKind, Result};
 #[non_exhaustive]
 pub struct Message {
     /// What is asked for: a function's name. Empty in a reply.
-    pub kind: Kind,
+    pub kind: MessageKind,
     /// What the services and extensions add.
     pub headers: Headers,
     /// The arguments or the result, as CBOR.
@@ -22,7 +22,7 @@ pub struct Message {
 
 impl Message {
     /// An empty message of `kind`.
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: MessageKind) -> Self {
         Self { kind, ..Self::default() }
     }
 
@@ -35,9 +35,9 @@ impl Message {
 
 /// Names what a request asks for. Kinds that begin with `gradwire.` are the library's own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Kind(pub(crate) SmolStr);
+pub struct MessageKind(pub(crate) SmolStr);
 
-impl Kind {
+impl MessageKind {
     /// The most bytes that a kind may have.
     pub const MAX_BYTES: usize = 255;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::error::{Error, ErrorKind, Result};
-use super::message::{Headers, Kind, Message};
+use super::message::{Headers, Message, MessageKind};
 
 /// Bounds on what a worker sends, queues and accepts.
 ///
@@ -56,8 +56,8 @@ impl Limits {
         within(
             "a function's name",
             message.kind.as_str().len(),
-            "Kind::MAX_BYTES",
-            Kind::MAX_BYTES,
+            "MessageKind::MAX_BYTES",
+            MessageKind::MAX_BYTES,
         )?;
         let headers = message.headers.as_bytes().len();
         within("the size of the headers", headers, "Headers::MAX_BYTES", Headers::MAX_BYTES)?;

@@ -41,7 +41,7 @@ impl Worker {
 
     /// A handle that does not keep the worker running, for values that the worker itself may own.
     #[must_use]
-    pub fn downgrade(&self) -> Self {
+    pub fn non_owning(&self) -> Self {
         Self::borrowed(self.node.clone())
     }
 

@@ -6,7 +6,8 @@ use std::io::IoSlice;
 
 use gradwire_core::link::{Connection, MAX_SEND_BYTES};
 use gradwire_core::{
-    Buffer, Contact, Error, ErrorKind, Headers, Kind, Limits, Message, Result, Width, WorkerInfo,
+    Buffer, Contact, Error, ErrorKind, Headers, Limits, Message, MessageKind, Result, Width,
+    WorkerInfo,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -85,7 +86,7 @@ impl Wire {
         let Outline { kind, headers, payload, buffers } = self.receive().await?;
         let size = buffers.iter().fold(payload, |size, (length, _)| size.saturating_add(*length));
         limits.check_sizes(size, buffers.len())?;
-        let mut message = Message::new(Kind::new(&kind));
+        let mut message = Message::new(MessageKind::new(&kind));
         message.headers = Headers::from_bytes(&headers)?;
         message.payload = vec![0; payload];
         self.read(&mut message.payload).await?;

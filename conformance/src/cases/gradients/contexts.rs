@@ -177,7 +177,7 @@ async fn call_from_everywhere<E: Math>(
     let (blocking, site) = (onward("blocking", x), site.clone());
     let last =
         async move |x: gradwire_core::Result<Val<E>>| site.layer_on("c", "continuation", &x?).await;
-    Ok(worker.spawn_blocking(|| block_on(blocking)).then(last).await?)
+    Ok(worker.spawn_blocking(|| block_on(blocking)).continue_with(last).await?)
 }
 
 const INTERLEAVED: usize = 6;

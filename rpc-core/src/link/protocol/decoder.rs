@@ -5,7 +5,7 @@ use super::Violation;
 use super::frame::{self, Description, FrameHeader, FrameType, Lane, Stream};
 use crate::kernel::buffer::{Buffer, Width};
 use crate::kernel::error::{Error, Result};
-use crate::kernel::message::{Headers, Kind, Message};
+use crate::kernel::message::{Headers, Message, MessageKind};
 use crate::kernel::settings::Limits;
 
 /// How much is read at once when it is not known to belong to a chunk.
@@ -217,7 +217,7 @@ impl Arrival {
         let message = limits
             .check_sizes(content_length.saturating_add(headers.len()), description.buffer_count())
             .and_then(|()| Headers::from_bytes(headers))
-            .map(|headers| Message { headers, ..Message::new(Kind::new(kind)) });
+            .map(|headers| Message { headers, ..Message::new(MessageKind::new(kind)) });
         let arrival = Self {
             header,
             cost: frame::cost(content_length.saturating_add(body.len() - rest.len())),

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::function::{Class, RemoteFn};
 use crate::kernel::error::{Error, ErrorKind, Failure, Result};
 use crate::kernel::identity::WorkerInfo;
-use crate::kernel::message::{Kind, Message};
+use crate::kernel::message::{Message, MessageKind};
 use crate::kernel::runtime::BoxFuture;
 use crate::kernel::scope::Scope;
 use crate::services::node::Node;
@@ -113,8 +113,11 @@ impl Functions {
         handler: Box<dyn Handler>,
     ) {
         let served = Served { class, handler, is_quick: AtomicBool::new(class != Class::Ordinary) };
-        let mistake = if name.is_empty() || name.len() > Kind::MAX_BYTES {
-            format!("{name:?} cannot name a function: a name has 1 to {} bytes", Kind::MAX_BYTES)
+        let mistake = if name.is_empty() || name.len() > MessageKind::MAX_BYTES {
+            format!(
+                "{name:?} cannot name a function: a name has 1 to {} bytes",
+                MessageKind::MAX_BYTES
+            )
         } else if self.served.insert(name, served).is_some() {
             format!("the function {name:?} is served twice")
         } else {
@@ -127,7 +130,7 @@ impl Functions {
         self.mistake.clone().map_or(Ok(()), Err)
     }
 
-    pub(super) fn find(&self, kind: &Kind) -> Result<&Served> {
+    pub(super) fn find(&self, kind: &MessageKind) -> Result<&Served> {
         self.served.get(kind.as_str()).ok_or_else(|| {
             Error::new(
                 ErrorKind::UnknownFunction,

@@ -13,7 +13,7 @@ use crate::kernel::agent::{Canceller, Completion, Priority, Request};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::{RpcFuture, oneshot};
 use crate::kernel::identity::WorkerInfo;
-use crate::kernel::message::{Kind, Message};
+use crate::kernel::message::{Message, MessageKind};
 use crate::kernel::runtime::{Backoff, deadline_after};
 use crate::kernel::scope::{Frame, guarded};
 use crate::kernel::tasks::Activity;
@@ -138,7 +138,7 @@ impl Prepared {
         let (ledger, function) = (to.resolve(node)?, SmolStr::new_static(function));
         let Coded { value: mut message, references } = coding::encode(Some(node), write_arguments)
             .map_err(|error| error.with_may_have_run(false).in_call(&ledger.peer, &function))?;
-        message.kind = Kind(function.clone());
+        message.kind = MessageKind(function.clone());
         let (frame, started) = (Frame::current(), node.runtime().now());
         let deadline = deadline_after(started, to.timeout(node));
         let mut open = Open {

@@ -118,7 +118,7 @@ pub trait MeetingPoint: Send + Sync + 'static {
     }
 
     /// Where another member is to look for rank 0. It is asked before each attempt.
-    async fn find(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
+    async fn locate(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
         self.host_at(runtime).await
     }
 
@@ -202,7 +202,7 @@ impl MeetingPoint for LocalMeeting {
         Ok(())
     }
 
-    async fn find(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
+    async fn locate(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
         self.address().ok_or_else(|| Error::new(ErrorKind::Connection, "rank 0 has not started"))
     }
 

@@ -70,7 +70,7 @@ impl Joining<'_> {
     async fn apply(&self, mut config: AgentConfig) -> Result<()> {
         let (meeting, runtime) = (&self.group.meeting, &self.node.tasks.runtime);
         let locate = || async {
-            interface_towards(&meeting.find(runtime).await?.resolve(&**runtime).await?)
+            interface_towards(&meeting.locate(runtime).await?.resolve(&**runtime).await?)
         };
         config.interface = self.persist(locate).await?;
         let contact = self.start_agent(config).await?;
@@ -83,7 +83,7 @@ impl Joining<'_> {
     async fn attempt(&self, contact: &Contact) -> Result<()> {
         let node = self.node;
         let introduction = async {
-            node.agent.introduce(&self.group.meeting.find(&node.tasks.runtime).await?).await
+            node.agent.introduce(&self.group.meeting.locate(&node.tasks.runtime).await?).await
         };
         let unanswered =
             || Err(Error::new(ErrorKind::Connection, "the meeting point does not answer"));

@@ -28,10 +28,10 @@ pub use packed::Packed;
 )]
 pub trait Wire<M>: Sized + Send + 'static {
     /// Serializes it.
-    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
+    fn serialize_wire<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
 
     /// Deserializes it.
-    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
+    fn deserialize_wire<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
 }
 
 /// serde for a type that does not have it.
@@ -55,21 +55,21 @@ pub enum Plain {}
 pub struct Via<M>(PhantomData<M>);
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Wire<Plain> for T {
-    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+    fn serialize_wire<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.serialize(serializer)
     }
 
-    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+    fn deserialize_wire<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         T::deserialize(deserializer)
     }
 }
 
 impl<T: Foreign<M>, M> Wire<Via<M>> for T {
-    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+    fn serialize_wire<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         Foreign::serialize(self, serializer)
     }
 
-    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+    fn deserialize_wire<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Foreign::deserialize(deserializer)
     }
 }
@@ -79,14 +79,14 @@ pub fn serialize<T: Wire<M>, M, S: Serializer>(
     value: &T,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    value.write(serializer)
+    value.serialize_wire(serializer)
 }
 
 /// Deserializes a field marked `#[serde(with = "gradwire::wire")]`.
 pub fn deserialize<'de, T: Wire<M>, M, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
-    T::read(deserializer)
+    T::deserialize_wire(deserializer)
 }
 
 struct Writer<'a, T, M>(&'a T, PhantomData<M>);
@@ -97,7 +97,7 @@ fn writer<T: Wire<M>, M>(value: &T) -> Writer<'_, T, M> {
 
 impl<T: Wire<M>, M> Serialize for Writer<'_, T, M> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.write(serializer)
+        self.0.serialize_wire(serializer)
     }
 }
 
@@ -105,6 +105,6 @@ struct Read<T, M>(T, PhantomData<M>);
 
 impl<'de, T: Wire<M>, M> Deserialize<'de> for Read<T, M> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::read(deserializer).map(|value| Self(value, PhantomData))
+        T::deserialize_wire(deserializer).map(|value| Self(value, PhantomData))
     }
 }

@@ -234,7 +234,7 @@ impl MeetingPoint for Reachable {
         Ok(self.0.clone())
     }
 
-    async fn find(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
+    async fn locate(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
         Ok(self.0.clone())
     }
 }

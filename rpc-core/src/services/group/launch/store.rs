@@ -40,7 +40,7 @@ impl MeetingPoint for AgentStore {
         self.exchange(&**runtime, Some(address)).await.map(drop)
     }
 
-    async fn find(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
+    async fn locate(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
         self.exchange(&**runtime, None).await
     }
 }

@@ -55,7 +55,7 @@ fn read(settings: &str) -> Result<Option<Group>> {
 /// The rank, the size, the meeting point and the name.
 fn summary(settings: &str) -> String {
     let group = read(settings).unwrap().unwrap();
-    let address = block_on(group.meeting.find(&Eager::start())).unwrap();
+    let address = block_on(group.meeting.locate(&Eager::start())).unwrap();
     format!("{}/{} {address} {}", group.rank, group.size().unwrap(), group.name).trim().to_owned()
 }
 
@@ -191,7 +191,7 @@ fn rank_0_publishes_its_address_under_the_run_and_the_restart() {
         block_on(meeting.announce(&runtime, &address)).unwrap();
     });
     assert_eq!(heard, [opening, b"\x01", key, value, &reading].concat());
-    let (found, heard) = with_store(&answer, |meeting| block_on(meeting.find(&runtime)).unwrap());
+    let (found, heard) = with_store(&answer, |meeting| block_on(meeting.locate(&runtime)).unwrap());
     assert_eq!((found, heard), (address, [opening, &reading].concat()));
 }
 
@@ -205,7 +205,7 @@ fn a_store_that_hangs_up_is_tried_again_and_something_else_is_not() {
     ];
     for (answer, kind) in answers {
         let (error, _) =
-            with_store(answer, |meeting| block_on(meeting.find(&Eager::start())).unwrap_err());
+            with_store(answer, |meeting| block_on(meeting.locate(&Eager::start())).unwrap_err());
         assert!(error.kind() == kind && error.message().contains("`MASTER_PORT`"), "{error}");
     }
 }
