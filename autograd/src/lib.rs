@@ -27,3 +27,10 @@ pub use engine::Engine;
 pub use extension::install;
 pub use parameter::{Parameter, Saved, Updates};
 pub use pass::Graph;
+
+#[cfg(feature = "candle")]
+mod sealed {
+    pub trait IsWorker {}
+
+    impl IsWorker for gradwire_core::Worker {}
+}

@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor, bail};
 
 /// A parameter's gradient, as a context stores it. Clones share its storage.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Gradient {
     /// A tensor of the parameter's shape.
     Dense(Tensor),

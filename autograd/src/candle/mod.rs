@@ -30,8 +30,8 @@ pub fn install(builder: Builder) -> Builder {
     crate::checkpoint::serve(crate::optim::serve_built_in(crate::nn::serve(builder)))
 }
 
-/// Opens gradient contexts of candle tensors on a [`Worker`].
-pub trait WorkerExt {
+/// Opens gradient contexts of candle tensors on a [`Worker`]. No other type can implement it.
+pub trait WorkerExt: crate::sealed::IsWorker {
     /// Runs `body` in a new context, and then closes it, as [`Context::open`] does.
     ///
     /// Dropping the future drops `body`, and closes the context too.
@@ -57,7 +57,7 @@ impl WorkerExt for Worker {
 }
 
 /// Turns one of candle's errors into one of gradwire's, of kind [`ErrorKind::Failed`].
-pub fn error(cause: candle_core::Error) -> Error {
+pub(crate) fn error(cause: candle_core::Error) -> Error {
     Error::new(ErrorKind::Failed, cause.to_string()).with_source(cause)
 }
 

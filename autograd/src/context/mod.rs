@@ -36,12 +36,14 @@ impl ContextId {
     }
 }
 
+#[doc(hidden)]
 impl From<(Incarnation, u64)> for ContextId {
     fn from((opener, serial): (Incarnation, u64)) -> Self {
         Self { opener, serial }
     }
 }
 
+#[doc(hidden)]
 impl From<ContextId> for (Incarnation, u64) {
     fn from(id: ContextId) -> Self {
         (id.opener, id.serial)

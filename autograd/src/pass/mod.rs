@@ -33,6 +33,7 @@ const FIRST_LOSS: Serial = 1 << 63;
 
 /// What a backward pass does with the edges that it has used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Graph {
     /// Frees them and the activations behind them. Another pass through them fails.
     Free,

@@ -53,6 +53,7 @@ pub trait PacketSocket: Send + 'static {
 
 /// What happens on a [`PacketSocket`].
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum PacketEvent<Peer, Packet> {
     /// A peer has connected. This comes before its packets.
     Joined(Peer),

@@ -26,6 +26,7 @@ pub trait Destination {
 
 /// A callee and a choice of timeout, made by a [`Destination`].
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Target<'a> {
     who: Who<'a>,
     timeout: Timeout,
@@ -50,7 +51,6 @@ impl<'a> Target<'a> {
     }
 
     /// The same callee with `timeout`, or with none.
-    #[must_use]
     pub fn with_timeout(self, timeout: Option<Duration>) -> Self {
         Self { timeout: Timeout::Chosen(timeout), ..self }
     }

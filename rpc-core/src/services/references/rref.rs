@@ -54,7 +54,7 @@ impl<T> RRef<T> {
     }
 
     /// Identifies this copy. Clones share it, and on the owner it is the value's own id.
-    pub fn copy_id(&self) -> RefId {
+    fn copy_id(&self) -> RefId {
         match &self.handle {
             Handle::Owned(cell) => cell.id,
             Handle::Claimed(claim) => RefId::new(claim.node.info.incarnation(), claim.serial),

@@ -21,16 +21,16 @@ pub use packed::Packed;
 
 /// A type that can be sent: a serde type, or a [`Foreign`] one. Implement those, not this.
 ///
-/// `M` only keeps the two apart, and is always inferred.
+/// `M` only keeps the two apart, and is always inferred. The methods are not part of the public API.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be sent to another worker",
     note = "derive `Serialize` and `Deserialize`, or keep it on its worker with `RemoteFn::opaque`"
 )]
 pub trait Wire<M>: Sized + Send + 'static {
-    /// Serializes it.
+    #[doc(hidden)]
     fn serialize_wire<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
 
-    /// Deserializes it.
+    #[doc(hidden)]
     fn deserialize_wire<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
 }
 
