@@ -12,7 +12,10 @@ mod transport;
 pub use agent::LinkAgent;
 pub use handshake::PROTOCOL_VERSION;
 pub use pipe::pipe;
+// For the conformance suite, which injects faults by the frame.
+#[doc(hidden)]
 pub use protocol::{FrameHeader, FrameType, request_kind};
 pub use socket::{SocketConnection, SocketListener};
 pub use socket_file::SocketFile;
+pub use socket2;
 pub use transport::{Connection, Listener, MAX_SEND_BYTES, Transport};

@@ -4,11 +4,11 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use gradwire_core::link::socket2::SockAddr;
 use gradwire_core::link::{
     Connection, Listener, SocketConnection, SocketFile, SocketListener, Transport,
 };
 use gradwire_core::{Endpoint, Runtime, async_trait};
-use socket2::SockAddr;
 
 /// Carries frames over Unix sockets, at addresses such as `unix:///run/job.sock`.
 pub struct Unix;
