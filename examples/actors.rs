@@ -9,7 +9,9 @@ use gradwire::candle_core::{self, DType, Device, Tensor};
 use gradwire::candle_nn::ops::{log_softmax, softmax};
 use gradwire::nn::{Linear, Model, Weights};
 use gradwire::optim::{Adam, LocalOptimizer};
-use gradwire::{Failure, Group, LocalMeeting, RemoteFn, Worker, block_on, join_all};
+use gradwire::{
+    Error, ErrorKind, Failure, Group, LocalMeeting, RemoteFn, Worker, block_on, join_all,
+};
 use serde::{Deserialize, Serialize};
 
 const CELLS: u32 = 9;
@@ -103,7 +105,7 @@ fn main() -> gradwire::Result<()> {
     let meeting = LocalMeeting::new();
     let groups = match Group::try_from_env()? {
         Some(group) if group.size() == Some(1) => {
-            return Err(Failure::from("there is no actor").into());
+            return Err(Error::new(ErrorKind::Invalid, "there is no actor"));
         }
         Some(group) => vec![group],
         None => (0..3).map(|rank| Group::fixed(meeting.clone(), rank, 3)).collect(),

@@ -9,6 +9,19 @@
 //! [`Backend`] and [`RuntimeKind`] choose among the backends and runtimes that were compiled in, and
 //! [`link::Transport`] is what a backend of your own implements. The repository's README lists the
 //! features and leads to the manual.
+//!
+//! # Other crates in the API
+//!
+//! | crate | appears in | re-exported as |
+//! |---|---|---|
+//! | candle 0.11 | `candle`, `nn`, `optim` | `candle_core`, `candle_nn` |
+//! | bytes 1, bytemuck 1 | [`Buffer`] | [`Bytes`], [`Pod`] |
+//! | async-trait 0.1 | the traits that have async methods | [`macro@async_trait`] |
+//! | socket2 0.6 | the sockets in [`link`] | [`link::socket2`] |
+//! | serde 1 | [`wire`] | |
+//! | futures-core 0.3 | [`GroupEvents`], a `Stream` | |
+//! | tracing-subscriber 0.3 | [`trace::Recorder`], a `Layer` | |
+//! | tokio 1, smol 2 | `Tokio::on`, `Smol::on` | |
 
 mod choices;
 #[cfg(any(test, doctest))]

@@ -1,5 +1,6 @@
 //! What a tensor library implements to take part in distributed backward passes.
 
+use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -82,6 +83,7 @@ pub struct StorageId(pub usize);
 
 /// What a tensor is to a backward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     /// It needs no gradient.
     Constant,
@@ -181,6 +183,12 @@ impl<E: Engine> Clone for Wired<E> {
     }
 }
 
+impl<E: Engine<Tensor: fmt::Debug>> fmt::Debug for Wired<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 impl<E: Engine> Deref for Wired<E> {
     type Target = E::Tensor;
 
@@ -198,5 +206,11 @@ impl<E: Engine> Serialize for Wired<E> {
 impl<'de, E: Engine> Deserialize<'de> for Wired<E> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         <E::Tensor as Foreign<E>>::deserialize(deserializer).map(Self)
+    }
+}
+
+impl<E: Engine> fmt::Debug for Sweep<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sweep").field("roots", &self.roots().len()).finish_non_exhaustive()
     }
 }

@@ -9,7 +9,8 @@ use candle_core::{
 
 /// `f32` or `f64`, so that an update [`Rule`](crate::optim::Rule) is written once for both.
 ///
-/// It has the arithmetic operators and comparisons. Constants come from `F::from_f64`.
+/// It has the arithmetic operators and comparisons. Constants come from `F::from_f64`. No other
+/// type can implement it.
 pub trait Float: WithDType + Neg<Output = Self> + sealed::Stored {
     /// The square root.
     fn sqrt(self) -> Self;
@@ -26,6 +27,7 @@ pub trait Float: WithDType + Neg<Output = Self> + sealed::Stored {
 
 mod sealed {
     pub trait Stored: Sized {
+        #[doc(hidden)]
         fn all_mut(storage: &mut candle_core::CpuStorage) -> candle_core::Result<&mut [Self]>;
     }
 }

@@ -91,6 +91,7 @@ impl<E: Engine> fmt::Debug for Parameter<E> {
 }
 
 /// One version of a [`Parameter`].
+#[must_use]
 pub struct Saved<E: Engine> {
     parameter: Parameter<E>,
     keepsake: Arc<OnceLock<E::Tensor>>,
@@ -112,7 +113,14 @@ impl<E: Engine> Clone for Saved<E> {
     }
 }
 
+impl<E: Engine> fmt::Debug for Saved<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Saved").field("parameter", &self.parameter).finish_non_exhaustive()
+    }
+}
+
 /// The right to update parameters on one worker. Only one exists at a time, so steps never overlap.
+#[must_use = "dropping it lets others update"]
 pub struct Updates<E: Engine> {
     worker: Worker,
     ledger: Arc<Ledger>,
@@ -186,6 +194,12 @@ impl<E: Engine> Updates<E> {
         let outcome = change(parameter.tensor());
         drop(underway);
         Ok(outcome)
+    }
+}
+
+impl<E: Engine> fmt::Debug for Updates<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Updates").field("worker", &self.worker).finish_non_exhaustive()
     }
 }
 

@@ -25,6 +25,8 @@ mod runner;
 #[cfg(test)]
 mod spec;
 mod subject;
+// For the simulation.
+#[doc(hidden)]
 pub mod tiny;
 mod transport;
 

@@ -1,5 +1,6 @@
 //! What the suite is run on.
 
+use std::fmt;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
@@ -116,5 +117,14 @@ impl Subject {
             }
             (Carrier::Agent(_), _) => Address::new(&self.backend, endpoint),
         }
+    }
+}
+
+impl fmt::Debug for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subject")
+            .field("name", &self.name())
+            .field("place", &self.place)
+            .finish_non_exhaustive()
     }
 }

@@ -11,6 +11,8 @@ pub mod trace;
 mod worker;
 
 pub use async_trait::async_trait;
+pub use bytemuck::Pod;
+pub use bytes::Bytes;
 pub use kernel::address::{Address, Endpoint};
 pub use kernel::agent::{
     AgentConfig, Canceller, Completion, Departure, Priority, Request, RequestCallback, RpcAgent,
@@ -32,4 +34,6 @@ pub use services::group::events::{GroupEvent, GroupEvents};
 pub use services::references::{RRef, RefId};
 pub use services::snapshot::{OpenCall, Snapshot, Traffic};
 pub use services::wire::{self, Wire};
-pub use worker::{Builder, Defaults, Worker};
+#[doc(hidden)]
+pub use worker::Defaults;
+pub use worker::{Builder, Worker};

@@ -1,9 +1,9 @@
 //! The adapter for async-std.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
+use std::{fmt, io};
 
 use gradwire_core::{BoxFuture, Readiness, Runtime};
 
@@ -20,6 +20,12 @@ impl AsyncStd {
     /// Uses async-std's global executor.
     pub fn new() -> Self {
         Self::default()
+    }
+}
+
+impl fmt::Debug for AsyncStd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AsyncStd").finish_non_exhaustive()
     }
 }
 

@@ -1,9 +1,9 @@
 //! The adapter for smol.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
+use std::{fmt, io};
 
 use gradwire_core::{BoxFuture, Readiness, Runtime};
 
@@ -26,6 +26,12 @@ impl Smol {
     /// Uses a host program's executor, which must be kept running.
     pub fn on(executor: Arc<smol::Executor<'static>>) -> Self {
         Self { executor: Some(executor), threads: Threads::default() }
+    }
+}
+
+impl fmt::Debug for Smol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Smol").finish_non_exhaustive()
     }
 }
 

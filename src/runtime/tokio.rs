@@ -1,11 +1,11 @@
 //! The adapter for tokio.
 
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
+use std::{fmt, io};
 
 use gradwire_core::{BoxFuture, Error, ErrorKind, Readiness, Result, Runtime};
 use tokio::io::unix::AsyncFd;
@@ -50,6 +50,12 @@ impl Drop for Tokio {
         if let Some(runtime) = self.owned.take() {
             runtime.shutdown_background();
         }
+    }
+}
+
+impl fmt::Debug for Tokio {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokio").finish_non_exhaustive()
     }
 }
 

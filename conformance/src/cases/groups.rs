@@ -131,7 +131,7 @@ async fn bad_options_are_refused(rig: &Rig) -> Outcome {
     // Neither does a start that is abandoned leave anything at the address.
     let abandoned = rig.start(builder(), Group::fixed(meeting.clone(), 0, 2));
     assert!(within(BRIEF, abandoned).await.is_none());
-    rig.start(builder(), alone()).await?;
+    let _worker = rig.start(builder(), alone()).await?;
     Ok(())
 }
 

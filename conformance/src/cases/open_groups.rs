@@ -115,7 +115,7 @@ async fn open_and_fixed_do_not_mix(rig: &Rig) -> Outcome {
     fails_with(enter(rig, &guest.open()).await, ErrorKind::Invalid, &["mix"]);
 
     let [host, guest] = rig.seats();
-    enter(rig, &host.open()).await?;
+    let _host = enter(rig, &host.open()).await?;
     fails_with(enter(rig, &guest).await, ErrorKind::Invalid, &["mix"]);
     Ok(())
 }

@@ -147,7 +147,7 @@ pub(super) async fn probed_with<const N: usize>(
 /// The body of a process that serves a probe, whose gate stays shut. It sends `()` once a handler waits there.
 pub(super) async fn probed_process(rig: &Rig, seat: Seat) -> Outcome {
     let probe = Probe::default();
-    rig.join(&seat, |builder| probe.serve(builder)).await?;
+    let _worker = rig.join(&seat, |builder| probe.serve(builder)).await?;
     rig.parent().send_when(probe.started.reached(1)).await
 }
 

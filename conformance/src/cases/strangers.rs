@@ -125,7 +125,7 @@ async fn unfinished_handshakes_keep_nobody_out(rig: &Rig) -> Outcome {
     limits.handshakes = rig.size(8, limits.handshakes);
     let configure =
         |builder| keyed(Probe::default().serve(builder)).limits(limits).silence_limit(SILENCE);
-    rig.join(&a, configure).await?;
+    let _host = rig.join(&a, configure).await?;
     let mut idlers = Vec::new();
     for bytes in 0..3 * limits.handshakes {
         let mut caller = Caller::connect(rig, &a.meeting.address()?).await?;
@@ -139,7 +139,7 @@ async fn unfinished_handshakes_keep_nobody_out(rig: &Rig) -> Outcome {
 
 /// Hosts a group with a key, and checks that its log has each reason that it is sent.
 async fn keyed_host(rig: &Rig, seat: Seat) -> Outcome {
-    rig.join(&seat, |builder| keyed(Probe::default().serve(builder))).await?;
+    let _host = rig.join(&seat, |builder| keyed(Probe::default().serve(builder))).await?;
     while let Some(reason) = rig.parent().receive::<Option<String>>().await? {
         eventually(&format!("the host has logged {reason:?}"), || rig.logs().contains(&reason))
             .await?;

@@ -38,7 +38,9 @@ enum Place {
 pub enum Endpoint {
     /// An IP address and a port. To listen at port 0 is to ask for any free one.
     Ip(SocketAddr),
-    /// A path or a name that only this machine can reach.
+    /// A path or a name that only this machine can reach, so that listening at it needs no key.
+    ///
+    /// Unless it begins with `/` it must have no colon, or peers would read it as a host and a port.
     Local(String),
 }
 

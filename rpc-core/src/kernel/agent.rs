@@ -1,5 +1,6 @@
 //! The seam between the services and whatever carries their messages.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -105,7 +106,7 @@ impl Departure {
 }
 
 /// What an agent is started with.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AgentConfig {
     /// The worker that it serves.
@@ -155,8 +156,9 @@ impl Request {
     }
 }
 
-/// What a request may be kept waiting by.
+/// What a request may be kept waiting by. An agent treats one that it does not know as `Nested`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Priority {
     /// Made by the program itself. It may wait for running handlers to end.
     TopLevel,
@@ -167,6 +169,7 @@ pub enum Priority {
 }
 
 /// Receives the outcome of one call. Dropping it reports that the agent has stopped.
+#[must_use = "dropping it fails the call"]
 pub struct Completion(Option<Box<dyn FnOnce(Result<Message>) + Send>>);
 
 impl Completion {
@@ -192,6 +195,12 @@ impl Drop for Completion {
     }
 }
 
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion").finish_non_exhaustive()
+    }
+}
+
 /// Cancels one call. Dropping it, or using it after the call has ended, does nothing.
 #[derive(Default)]
 pub struct Canceller(Option<Box<dyn FnOnce() + Send + Sync>>);
@@ -207,5 +216,11 @@ impl Canceller {
         if let Some(cancel) = self.0 {
             cancel();
         }
+    }
+}
+
+impl fmt::Debug for Canceller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Canceller").finish_non_exhaustive()
     }
 }

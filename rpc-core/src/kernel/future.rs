@@ -155,6 +155,12 @@ impl<T: Clone> Future for SharedFuture<T> {
     }
 }
 
+impl<T> fmt::Debug for SharedFuture<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedFuture").finish_non_exhaustive()
+    }
+}
+
 /// Waits for a batch of calls, and gives their results in the batch's order.
 ///
 /// The first failure ends the wait. That, or dropping the future, cancels the calls that are left.

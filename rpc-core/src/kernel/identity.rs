@@ -40,7 +40,8 @@ pub struct WorkerInfo {
     incarnation: Incarnation,
 }
 
-type Parts = (SmolStr, u32, Incarnation);
+#[derive(Serialize, Deserialize)]
+struct Parts(SmolStr, u32, Incarnation);
 
 impl WorkerInfo {
     /// Describes a worker, or fails if `name` breaks the rule for names.
@@ -81,14 +82,14 @@ impl fmt::Display for WorkerInfo {
 impl TryFrom<Parts> for WorkerInfo {
     type Error = Error;
 
-    fn try_from((name, rank, incarnation): Parts) -> Result<Self> {
+    fn try_from(Parts(name, rank, incarnation): Parts) -> Result<Self> {
         Self::new(&name, rank, incarnation)
     }
 }
 
 impl From<WorkerInfo> for Parts {
     fn from(info: WorkerInfo) -> Self {
-        (info.name, info.rank, info.incarnation)
+        Self(info.name, info.rank, info.incarnation)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Everything that gradwire asks of an executor, a clock and an operating system.
 
 use std::future::{Future, poll_fn};
-use std::io;
 use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -9,6 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::task::{Context, Poll, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 /// A boxed future that can move between threads.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -64,6 +64,12 @@ pub trait Runtime: Send + Sync + 'static {
     }
 }
 
+impl fmt::Debug for dyn Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime").finish_non_exhaustive()
+    }
+}
+
 /// Tells when a descriptor given to [`Runtime::watch`] is worth trying again.
 ///
 /// Try the operation first, and poll only when it would block. `Ready` uses the event up and may
@@ -74,6 +80,12 @@ pub trait Readiness: Send + Sync {
 
     /// Ready if the descriptor has become writable.
     fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+}
+
+impl fmt::Debug for dyn Readiness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Readiness").finish_non_exhaustive()
+    }
 }
 
 struct Ticker(Option<(mpsc::SyncSender<()>, JoinHandle<()>)>);

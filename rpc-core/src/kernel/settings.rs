@@ -10,6 +10,11 @@ use super::message::{Headers, Message, MessageKind};
 ///
 /// Small and large requests are counted apart against `credit_bytes`, `queue_bytes` and
 /// `handler_bytes`, so that a flood of tensors never holds up a small call.
+///
+/// ```
+/// let mut limits = gradwire_core::Limits::default();
+/// limits.queue_bytes = 64 << 20;
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {

@@ -1,5 +1,6 @@
 //! Stream sockets on any runtime, for backends to build on.
 
+use std::fmt;
 use std::future::poll_fn;
 use std::io::{self, IoSlice, Read};
 use std::net::Shutdown;
@@ -141,6 +142,12 @@ impl Drop for SocketConnection {
     }
 }
 
+impl fmt::Debug for SocketConnection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SocketConnection").field("socket", &self.socket).finish_non_exhaustive()
+    }
+}
+
 type Adopt = Box<dyn FnMut(SocketConnection) -> io::Result<Box<dyn Connection>> + Send>;
 
 /// A listening TCP or Unix socket that keeps the [`Transport`](super::Transport) rules.
@@ -179,5 +186,11 @@ impl Listener for SocketListener {
                 Err(error) => tracing::debug!(%error, "closed a connection on accepting it"),
             }
         }
+    }
+}
+
+impl fmt::Debug for SocketListener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SocketListener").field("endpoint", &self.endpoint).finish_non_exhaustive()
     }
 }

@@ -10,6 +10,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 /// Removes a Unix socket's file when it is dropped.
 #[derive(Debug)]
+#[must_use = "dropping it removes the file"]
 pub struct SocketFile(PathBuf);
 
 impl SocketFile {

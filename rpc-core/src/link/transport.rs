@@ -1,5 +1,6 @@
 //! What a backend implements.
 
+use std::fmt;
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -37,15 +38,20 @@ pub const MAX_SEND_BYTES: usize = 1 << 20;
 /// - **T9.** No method blocks, and each tries its operation before it waits: it makes progress when polled
 ///   from any thread, even while the runtime is too busy to deliver events. After `Pending`, the
 ///   waker is woken when progress is possible.
+///
+/// Write the impl under [`#[async_trait]`](macro@crate::async_trait). A transport that wraps another must
+/// pass on the defaulted methods too, here and in [`Connection`]: the defaults know nothing of the inner one.
 #[async_trait]
 pub trait Transport: Send + Sync + 'static {
-    /// The scheme of its addresses, such as `tcp`.
+    /// The scheme of its addresses, such as `tcp`: ASCII letters, digits, `+`, `-` and `.`.
+    ///
+    /// Two workers can use a transport if both have one of that scheme. A worker has one for each.
     fn scheme(&self) -> &str;
 
     /// Where to listen if the user has not said. The default is any free port of `interface`.
     ///
     /// A transport that only reaches this machine returns an [`Endpoint::Local`] made from
-    /// `unique`, which differs for each worker.
+    /// `unique`, which differs for each worker. Its addresses must then be written with their scheme.
     fn default_endpoint(&self, interface: IpAddr, unique: u64) -> Endpoint {
         let _ = unique;
         Endpoint::Ip(SocketAddr::new(interface, 0))
@@ -59,6 +65,9 @@ pub trait Transport: Send + Sync + 'static {
     ) -> io::Result<Box<dyn Listener>>;
 
     /// Makes one attempt to connect. Dropping the future abandons it.
+    ///
+    /// [`ConnectionRefused`](io::ErrorKind::ConnectionRefused) and [`NotFound`](io::ErrorKind::NotFound) say
+    /// that the peer is not there, and may be taken for its death. After any other error it is tried again.
     async fn connect(
         &self,
         runtime: &Arc<dyn Runtime>,
@@ -102,5 +111,23 @@ pub trait Connection: Send + 'static {
     /// Ends once all that was sent is certain to arrive. Nothing more is sent, but receiving goes on.
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll_flush(cx)
+    }
+}
+
+impl fmt::Debug for dyn Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transport").field("scheme", &self.scheme()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for dyn Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("endpoint", &self.endpoint()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for dyn Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").finish_non_exhaustive()
     }
 }

@@ -60,6 +60,8 @@ pub struct Builder {
 
 impl Builder {
     /// Describes a worker called `name`, with no runtime and no transport yet.
+    ///
+    /// Most programs begin with `gradwire::worker` instead, which adds the usual ones, traces and gradients.
     pub fn new(name: impl Into<String>) -> Self {
         let mut functions = Functions::default();
         group::serve(&mut functions);
@@ -124,6 +126,8 @@ impl Builder {
     }
 
     /// Adds a transport. Each peer is reached over the first that can reach it.
+    ///
+    /// A worker that is given any has none of the default ones.
     pub fn transport(self, transport: impl Transport) -> Self {
         self.transports([Arc::new(transport) as Arc<dyn Transport>])
     }
@@ -146,6 +150,7 @@ impl Builder {
     }
 
     /// Says what to use if no runtime or no transport is given.
+    #[doc(hidden)]
     pub fn defaults(mut self, defaults: impl Defaults) -> Self {
         self.defaults = Some(Box::new(defaults));
         self

@@ -21,6 +21,8 @@ impl Worker {
     /// It never blocks. If too much is queued for that worker already, the call fails as
     /// [overloaded](crate::ErrorKind::Overloaded): await [`ready`](Self::ready) between calls to avoid
     /// that. Separate calls are not ordered, and none is ever sent twice.
+    ///
+    /// Dropping the future cancels the call; [`detach`](RpcFuture::detach) lets it run.
     pub fn call<A, R: Send + 'static>(
         &self,
         to: impl Destination,
@@ -60,6 +62,8 @@ impl Worker {
 
     /// Calls an idempotent [control](RemoteFn::control) function, and again, a bounded number of times
     /// with growing pauses, if the link breaks. It has no timeout, and no gradient context or trace.
+    ///
+    /// Dropping the future cancels the call, and makes no more attempts.
     pub fn deliver<A: Send + 'static, R: Send + 'static>(
         &self,
         to: &WorkerInfo,

@@ -17,7 +17,7 @@ use crate::services::wire::Wire;
 ///
 /// The members of a barrier, an all-gather or a `sync` must each enter the same number of them. One
 /// fails for all of them when the first timeout ends, or when one of them is gone, and the error says
-/// who is missing. Dropping its future ends only this worker's wait: it still counts as having arrived.
+/// who is missing.
 impl Worker {
     /// Describes this worker.
     pub fn info(&self) -> &WorkerInfo {
@@ -45,6 +45,8 @@ impl Worker {
     }
 
     /// Waits until every member has entered this barrier.
+    ///
+    /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn barrier(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         let (members, deadline) = (self.node.peers.members(), self.deadline(timeout));
         Meeting::begin(&self.node, Purpose::Barrier, members, deadline)?
@@ -54,6 +56,8 @@ impl Worker {
     }
 
     /// A barrier for some `members`, this worker among them. The others need do nothing.
+    ///
+    /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn barrier_among(
         &self,
         members: &[WorkerInfo],
@@ -72,6 +76,8 @@ impl Worker {
     /// Contributes `value`, and gives every member's, by name.
     ///
     /// The value may hold tensors, which arrive as constants, but no references.
+    ///
+    /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn all_gather<T: Wire<M>, M>(
         &self,
         value: T,
@@ -88,6 +94,8 @@ impl Worker {
     /// or not, their handlers, continuations, spawned tasks and the library's own clean-up.
     ///
     /// It is an error inside a handler or a task of this worker's, which it would wait for.
+    ///
+    /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn sync(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         sync::sync(&self.node, self.deadline(timeout)).await
     }
@@ -103,6 +111,8 @@ impl Worker {
     }
 
     /// As [`shutdown`](Self::shutdown), but gives up waiting after `timeout`.
+    ///
+    /// Dropping the future stops the worker abruptly.
     pub async fn shutdown_within(&self, timeout: Duration) -> Result<()> {
         shutdown::shutdown(&self.node, self.deadline(timeout)).await
     }

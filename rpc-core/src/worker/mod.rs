@@ -24,6 +24,7 @@ use crate::services::snapshot::{self, SNAPSHOT, Snapshot};
 /// Clones share one worker. Dropping the last of them [stops](Self::stop) it abruptly, so end with
 /// [`shutdown`](Self::shutdown). Any number of workers can live in one process.
 #[derive(Clone)]
+#[must_use = "dropping the last clone stops the worker"]
 pub struct Worker {
     node: Arc<Node>,
     _keep_running: Option<Arc<StopOnDrop>>,
@@ -40,12 +41,13 @@ impl Worker {
     }
 
     /// A handle that does not keep the worker running, for values that the worker itself may own.
-    #[must_use]
     pub fn non_owning(&self) -> Self {
         Self::borrowed(self.node.clone())
     }
 
     /// Runs `task` in the gradient context and trace of this code. `sync` and shutdown wait for it.
+    ///
+    /// Dropping the future cancels the task; [`detach`](RpcFuture::detach) lets it run.
     pub fn spawn<T: Send + 'static>(
         &self,
         task: impl Future<Output = Result<T, Failure>> + Send + 'static,
@@ -54,7 +56,9 @@ impl Worker {
         tasks.spawn(tasks.inherited_scope(), async { Ok(task.await?) })
     }
 
-    /// As [`spawn`](Self::spawn), on the pool for blocking work. Once started, `job` runs to its end.
+    /// As [`spawn`](Self::spawn), on the pool for blocking work.
+    ///
+    /// Dropping the future keeps `job` from starting. Once started, it runs to its end.
     pub fn spawn_blocking<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
@@ -88,6 +92,8 @@ impl Worker {
     }
 
     /// What another worker is doing, with no more than its thousand oldest calls.
+    ///
+    /// Dropping the future cancels the call.
     pub fn snapshot_of(&self, peer: impl Destination) -> RpcFuture<Snapshot> {
         self.call(peer, SNAPSHOT, ())
     }

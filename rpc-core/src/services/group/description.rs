@@ -162,7 +162,7 @@ impl MeetingPoint for &'static str {
 }
 
 /// A meeting point for workers of one process, on any free port. Give each of them a clone.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct LocalMeeting {
     host_at: Address,
     announced: Arc<parking_lot::Mutex<Option<Address>>>,
@@ -170,6 +170,8 @@ pub struct LocalMeeting {
 
 impl LocalMeeting {
     /// Meets on loopback, over the first of rank 0's transports that has ports.
+    ///
+    /// If none has, use [`at`](Self::at) with an address such as `shm://job`.
     pub fn new() -> Self {
         Self::at(Address::any_loopback_port())
     }

@@ -27,6 +27,7 @@ pub enum GroupEvent {
 
 /// The events since [`Worker::events`](crate::Worker::events) was called. It ends when the worker stops.
 #[derive(Debug)]
+#[must_use]
 pub struct GroupEvents(Receiver<GroupEvent>);
 
 impl GroupEvents {
