@@ -4,8 +4,6 @@
 //! that is reported (T1), a full REP (T5), data in flight at a close (T6), and a receive that
 //! outlives its peer (T7).
 
-mod support;
-
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
@@ -14,10 +12,18 @@ use std::time::Duration;
 
 use gradwire::Endpoint;
 use gradwire::link::packets::MAX_PACKET_BYTES;
+use gradwire::runtime::Tokio;
+use gradwire_conformance::Workbench;
+use gradwire_nng::Nng;
 use nng::options::transport::tcp::BoundPort;
 use nng::options::{Options, ReconnectMinTime, RecvTimeout};
 use nng::{Message, PipeEvent, Protocol, RawSocket, Socket};
-use support::{LIMIT, Site};
+
+const LIMIT: Duration = Workbench::LIMIT;
+
+fn workbench() -> Workbench {
+    Workbench::new(Nng::new(), Tokio::start().unwrap())
+}
 
 fn raw(protocol: Protocol) -> Socket {
     let socket = RawSocket::new(protocol).unwrap().socket;
@@ -34,30 +40,30 @@ fn request(socket: &Socket, packet: &[u8]) {
 
 #[test]
 fn an_oversize_request_ends_its_connection() {
-    let site = Site::new();
-    let (mut listener, url) = site.listen_at_a_port();
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
     let stranger = raw(Protocol::Req0);
-    stranger.dial(&url).unwrap();
-    let mut end = site.accept(&mut *listener);
+    stranger.dial(&format!("tcp://{address}")).unwrap();
+    let mut end = bench.accept(&mut *listener).unwrap();
     request(&stranger, &vec![0; MAX_PACKET_BYTES + 1]);
     // Had it been let in, it would have been refused as invalid data.
-    assert_eq!(site.receive(&mut end).unwrap_err().kind(), ErrorKind::ConnectionReset);
-    site.pair(&mut *listener);
+    assert_eq!(bench.receive(&mut *end).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    bench.pair(&mut *listener);
 }
 
 #[test]
 fn an_oversize_reply_ends_the_connection_for_good() {
-    let (site, server, (added, pipes)) = (Site::new(), raw(Protocol::Rep0), mpsc::channel());
+    let (bench, server, (added, pipes)) = (workbench(), raw(Protocol::Rep0), mpsc::channel());
     let count = move |_, event| _ = (event == PipeEvent::AddPre).then(|| added.send(()));
     server.pipe_notify(count).unwrap();
     let listener = nng::Listener::new(&server, "tcp://127.0.0.1:0").unwrap();
     let port = listener.get_opt::<BoundPort>().unwrap();
-    let mut end = site.connect(&Endpoint::Ip(([127, 0, 0, 1], port).into())).unwrap();
+    let mut end = bench.connect(&Endpoint::Ip(([127, 0, 0, 1], port).into())).unwrap();
 
     let mut reply = server.recv().unwrap();
     reply.push_back(&vec![0; MAX_PACKET_BYTES]);
     server.send(reply).unwrap();
-    assert_eq!(site.receive(&mut end).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    assert_eq!(bench.receive(&mut *end).unwrap_err().kind(), ErrorKind::ConnectionReset);
     pipes.recv().unwrap();
     // Left alone, NNG dials again within a second.
     assert!(pipes.recv_timeout(Duration::from_millis(1200)).is_err());
@@ -65,39 +71,39 @@ fn an_oversize_reply_ends_the_connection_for_good() {
 
 #[test]
 fn a_peer_that_sends_without_credit_is_disconnected() {
-    let site = Site::new();
-    let (mut listener, url) = site.listen_at_a_port();
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
     let (stranger, (removed, gone)) = (raw(Protocol::Req0), mpsc::channel());
     let notice = move |_, event| _ = (event == PipeEvent::RemovePost).then(|| removed.send(()));
     stranger.pipe_notify(notice).unwrap();
-    stranger.dial(&url).unwrap();
+    stranger.dial(&format!("tcp://{address}")).unwrap();
     request(&stranger, &[0, 0, 0, 0, 42]);
     gone.recv_timeout(LIMIT).unwrap();
-    let mut end = site.accept(&mut *listener);
-    assert_eq!(site.receive(&mut end).unwrap_err().kind(), ErrorKind::InvalidData);
+    let mut end = bench.accept(&mut *listener).unwrap();
+    assert_eq!(bench.receive(&mut *end).unwrap_err().kind(), ErrorKind::InvalidData);
 }
 
 #[test]
 fn bytes_that_are_not_the_protocol_close_their_connection() {
-    let site = Site::new();
-    let (mut listener, url) = site.listen_at_a_port();
-    let mut stranger = TcpStream::connect(&url["tcp://".len()..]).unwrap();
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
+    let mut stranger = TcpStream::connect(address).unwrap();
     stranger.set_read_timeout(Some(LIMIT)).unwrap();
     stranger.write_all(&[0x55; 100]).unwrap();
     let ended = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
     assert!(matches!(ended, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ended:?}");
-    site.pair(&mut *listener);
+    bench.pair(&mut *listener);
 }
 
 #[test]
 fn clients_that_hang_up_early_do_not_stop_an_ipc_listener() {
-    let (site, dir) = (Site::new(), tempfile::tempdir().unwrap());
+    let (bench, dir) = (workbench(), tempfile::tempdir().unwrap());
     let path = dir.path().join("job");
-    let mut listener = site.listen(&Endpoint::Local(path.display().to_string())).unwrap();
+    let mut listener = bench.listen(&Endpoint::Local(path.display().to_string())).unwrap();
     for words in [&b""[..], b"gwn1", b"garbage"].repeat(20) {
         UnixStream::connect(&path).unwrap().write_all(words).unwrap();
     }
-    let ends = site.pair(&mut *listener);
+    let ends = bench.pair(&mut *listener);
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 1);
     drop((ends, listener));
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 0);
@@ -106,23 +112,13 @@ fn clients_that_hang_up_early_do_not_stop_an_ipc_listener() {
 /// A drop that races with a callback can hang one of NNG's few threads, or panic on a closed pipe.
 #[test]
 fn both_ends_can_be_dropped_while_packets_are_arriving() {
-    let site = Site::new();
-    let (mut listener, _) = site.listen_at_a_port();
+    let bench = workbench();
+    let (mut listener, _) = bench.listen_at_a_port();
     for round in 0..200 {
-        let mut ends = site.pair(&mut *listener);
+        let mut ends = bench.pair(&mut *listener);
         for end in &mut ends {
-            site.send(end, &[0; 10_000]).unwrap();
+            bench.send(&mut **end, &[0; 10_000]).unwrap();
         }
         ends.rotate_left(round % 2);
-    }
-}
-
-#[test]
-fn paths_that_cannot_be_used_are_errors() {
-    let site = Site::new();
-    for path in ["", "/a\0b", &"/long".repeat(30)] {
-        let endpoint = Endpoint::Local(path.to_owned());
-        assert_eq!(site.listen(&endpoint).err().unwrap().kind(), ErrorKind::InvalidInput);
-        assert_eq!(site.connect(&endpoint).err().unwrap().kind(), ErrorKind::InvalidInput);
     }
 }

@@ -4,49 +4,64 @@
 //! ROUTER and a slow reader (T5), linger (T6), dead peers and redialling (T7), a port that stays
 //! bound (T8) and the edge-triggered signal (T9).
 
-mod support;
-
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
 
 use gradwire::Endpoint;
-use gradwire::link::Listener;
 use gradwire::link::packets::MAX_PACKET_BYTES;
-use support::{End, LIMIT, Site};
+use gradwire::link::{Connection, Listener};
+use gradwire::runtime::Tokio;
+use gradwire_conformance::Workbench;
+use gradwire_zmq::Zmq;
 
-/// A DEALER that has been accepted, and has granted no credit.
-fn raw_peer(site: &Site, listener: &mut dyn Listener, url: &str) -> (zmq::Socket, End) {
-    let dealer = raw_dealer(url);
-    dealer.send(&b""[..], 0).unwrap();
-    (dealer, site.accept(listener))
+const LIMIT: Duration = Workbench::LIMIT;
+
+fn workbench() -> Workbench {
+    Workbench::new(Zmq::new(), Tokio::start().unwrap())
 }
 
-fn raw_dealer(url: &str) -> zmq::Socket {
+/// A DEALER that has been accepted, and has granted no credit.
+fn raw_peer(
+    bench: &Workbench,
+    listener: &mut dyn Listener,
+    address: SocketAddr,
+) -> (zmq::Socket, Box<dyn Connection>) {
+    let dealer = raw_dealer(address);
+    dealer.send(&b""[..], 0).unwrap();
+    (dealer, bench.accept(listener).unwrap())
+}
+
+fn raw_dealer(address: SocketAddr) -> zmq::Socket {
     let dealer = zmq::Context::new().socket(zmq::DEALER).unwrap();
     dealer.set_linger(0).unwrap();
     dealer.set_rcvhwm(1).unwrap();
     dealer.set_reconnect_ivl(-1).unwrap();
     dealer.set_sndtimeo(LIMIT.as_millis() as i32).unwrap();
-    dealer.connect(url).unwrap();
+    dealer.connect(&format!("tcp://{address}")).unwrap();
     dealer
 }
 
 /// Sends large packets to a peer that grants credit for each and reads none, until one fails.
-fn overfill(site: &Site, dealer: &zmq::Socket, end: &mut End) -> Option<std::io::Error> {
+fn overfill(
+    bench: &Workbench,
+    dealer: &zmq::Socket,
+    end: &mut dyn Connection,
+) -> Option<std::io::Error> {
     let bytes = vec![0; 64 << 10];
     (0..5000u16).find_map(|number| {
         let [low, high] = number.to_le_bytes();
         dealer.send(&[1, 1, low, high][..], 0).unwrap();
-        site.send(end, &bytes).err()
+        bench.send(end, &bytes).err()
     })
 }
 
 #[test]
 fn a_full_router_fails_the_connection_and_still_closes_at_once() {
-    let site = Site::new();
-    let (mut listener, url) = site.listen_at_a_port();
-    let (dealer, mut end) = raw_peer(&site, &mut *listener, &url);
-    let error = overfill(&site, &dealer, &mut end).expect("packets were dropped in silence");
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
+    let (dealer, mut end) = raw_peer(&bench, &mut *listener, address);
+    let error = overfill(&bench, &dealer, &mut *end).expect("packets were dropped in silence");
     assert!(error.to_string().contains("does not read"), "{error}");
 
     // With the default linger, this would wait for the queue to drain.
@@ -57,79 +72,69 @@ fn a_full_router_fails_the_connection_and_still_closes_at_once() {
         closed.send(())
     });
     wait.recv_timeout(LIMIT).unwrap();
-    site.listen(&endpoint).unwrap();
+    bench.listen(&endpoint).unwrap();
 }
 
 #[test]
 fn an_oversize_part_or_a_message_of_many_parts_ends_its_connection() {
-    let site = Site::new();
-    let (mut listener, url) = site.listen_at_a_port();
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
     for parts in [vec![vec![0; MAX_PACKET_BYTES + 1]], vec![vec![1, 1, 0, 0]; 3]] {
-        let (dealer, mut end) = raw_peer(&site, &mut *listener, &url);
+        let (dealer, mut end) = raw_peer(&bench, &mut *listener, address);
         dealer.send_multipart(parts, 0).unwrap();
-        assert_eq!(site.receive(&mut end).unwrap_err().kind(), ErrorKind::ConnectionReset);
-        site.pair(&mut *listener);
+        assert_eq!(bench.receive(&mut *end).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        bench.pair(&mut *listener);
     }
 }
 
 #[test]
 fn a_peer_that_cannot_be_disconnected_is_ignored() {
-    let site = Site::new();
-    let (mut listener, url) = site.listen_at_a_port();
-    let (dealer, end) = raw_peer(&site, &mut *listener, &url);
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
+    let (dealer, end) = raw_peer(&bench, &mut *listener, address);
     drop(end);
     // More than every queue on the way holds, so it ends only if the packets are discarded.
     for _ in 0..3000 {
         dealer.send(&[7; 50_000][..], 0).unwrap();
     }
     dealer.send(&b""[..], 0).unwrap();
-    site.pair(&mut *listener);
+    bench.pair(&mut *listener);
 }
 
 #[test]
 fn bytes_that_are_not_zmtp_close_their_connection() {
-    let site = Site::new();
-    let (mut listener, url) = site.listen_at_a_port();
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
     // The first would pass for ZMTP 1.0, and the second has the signature of a later version.
     for garbage in [[2; 100], [0xff; 100]] {
-        let mut stranger = TcpStream::connect(&url["tcp://".len()..]).unwrap();
+        let mut stranger = TcpStream::connect(address).unwrap();
         stranger.set_read_timeout(Some(LIMIT)).unwrap();
         stranger.write_all(&garbage).unwrap();
         let ended = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert!(matches!(ended, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ended:?}");
     }
-    site.pair(&mut *listener);
+    bench.pair(&mut *listener);
 }
 
 #[test]
 fn a_port_that_answers_is_not_reported_as_refusing() {
-    let site = Site::new();
+    let bench = workbench();
     let other = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let (endpoint, hangs_up) =
         (Endpoint::Ip(other.local_addr().unwrap()), other.try_clone().unwrap());
     std::thread::spawn(move || drop(hangs_up.accept()));
-    assert_eq!(site.connect(&endpoint).err().unwrap().kind(), ErrorKind::ConnectionReset);
+    assert_eq!(bench.connect(&endpoint).err().unwrap().kind(), ErrorKind::ConnectionReset);
 }
 
 #[test]
 fn ipc_removes_its_own_file_and_no_other() {
-    let (site, dir) = (Site::new(), tempfile::tempdir().unwrap());
+    let (bench, dir) = (workbench(), tempfile::tempdir().unwrap());
     let path = dir.path().join("job");
     let endpoint = Endpoint::Local(path.display().to_string());
-    site.pair(&mut *site.listen(&endpoint).unwrap());
+    bench.pair(&mut *bench.listen(&endpoint).unwrap());
     assert!(!path.exists());
 
     std::fs::write(&path, "precious").unwrap();
-    assert_eq!(site.listen(&endpoint).err().unwrap().kind(), ErrorKind::AddrInUse);
+    assert_eq!(bench.listen(&endpoint).err().unwrap().kind(), ErrorKind::AddrInUse);
     assert_eq!(std::fs::read(&path).unwrap(), b"precious");
-}
-
-#[test]
-fn paths_that_cannot_be_used_are_errors() {
-    let site = Site::new();
-    for path in ["", "/a\0b", &"/long".repeat(30)] {
-        let endpoint = Endpoint::Local(path.to_owned());
-        assert_eq!(site.listen(&endpoint).err().unwrap().kind(), ErrorKind::InvalidInput);
-        assert_eq!(site.connect(&endpoint).err().unwrap().kind(), ErrorKind::InvalidInput);
-    }
 }

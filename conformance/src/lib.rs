@@ -17,6 +17,8 @@
 //!
 //! Cases are named `backend::runtime::family::case`. Each runs in a copy of the test binary, has a
 //! time limit, and ends by checking that no call, reference, context or task is left.
+//!
+//! [`Workbench`] serves the tests that only one backend needs.
 
 mod cases;
 mod compile_fail;
@@ -32,3 +34,4 @@ mod transport;
 
 pub use runner::{Verdict, run, verdicts};
 pub use subject::{Place, Subject};
+pub use transport::Workbench;

@@ -7,6 +7,9 @@ mod ending;
 mod ends;
 mod listening;
 mod waking;
+mod workbench;
+
+pub use workbench::Workbench;
 
 use crate::harness::{Case, Outcome, Rig, family};
 
