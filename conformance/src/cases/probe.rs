@@ -1,5 +1,6 @@
 //! The functions that most cases call, and the counters through which a case watches them run.
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -152,27 +153,13 @@ pub(super) async fn probed_process(rig: &Rig, seat: Seat) -> Outcome {
 }
 
 /// Hands each run of a handler its own clone of some state.
-pub(super) trait ServeWith {
+pub(super) trait ServeWith: Into<Builder> {
     fn serve_with<S, A, R, F>(
         self,
         function: RemoteFn<A, R>,
         state: &S,
         handler: impl Fn(S, Call, A) -> F + Send + Sync + 'static,
-    ) -> Self
-    where
-        S: Clone + Send + Sync + 'static,
-        A: Send + 'static,
-        R: Send + Sync + 'static,
-        F: Future<Output = Result<R, Failure>> + Send + 'static;
-}
-
-impl ServeWith for Builder {
-    fn serve_with<S, A, R, F>(
-        self,
-        function: RemoteFn<A, R>,
-        state: &S,
-        handler: impl Fn(S, Call, A) -> F + Send + Sync + 'static,
-    ) -> Self
+    ) -> Builder
     where
         S: Clone + Send + Sync + 'static,
         A: Send + 'static,
@@ -180,9 +167,11 @@ impl ServeWith for Builder {
         F: Future<Output = Result<R, Failure>> + Send + 'static,
     {
         let state = state.clone();
-        self.serve(function, move |cx, arguments| handler(state.clone(), cx, arguments))
+        self.into().serve(function, move |cx, arguments| handler(state.clone(), cx, arguments))
     }
 }
+
+impl ServeWith for Builder {}
 
 /// The outcomes of a blocking call, of a future, and of fetching from a reference.
 pub(super) async fn every_form<A: Clone + Send + 'static, R: Wire<M> + Sync, M>(
@@ -209,8 +198,8 @@ pub(super) fn count(worker: &Worker, name: &str) -> u64 {
     worker.snapshot().counts[name]
 }
 
-pub(super) async fn sync_all(workers: &[&Worker]) -> Outcome {
-    join_all(workers.iter().map(|worker| worker.sync(None))).await?;
+pub(super) async fn sync_all(workers: &[impl Borrow<Worker>]) -> Outcome {
+    join_all(workers.iter().map(|worker| worker.borrow().sync(None))).await?;
     Ok(())
 }
 

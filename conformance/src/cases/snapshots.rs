@@ -6,6 +6,7 @@ use gradwire_autograd::{Context, install};
 use gradwire_core::{Builder, RRef, RemoteFn, Worker, join_all};
 
 use super::blob::Blob;
+use super::probe::{ServeWith, sync_all};
 use crate::harness::{Case, Fault, Gate, Outcome, Rig, case, eventually, family};
 use crate::tiny::{Tensor, Tiny};
 
@@ -32,22 +33,15 @@ const LEND: RemoteFn<(), RRef<u8>> = RemoteFn::new("lend");
 const RESIZE: RemoteFn<(Blob, u8), Blob> = RemoteFn::new("resize");
 
 fn serve(builder: Builder, gate: &Gate) -> Builder {
-    let (waiting, holding) = (gate.clone(), gate.clone());
     install::<Tiny>(builder)
-        .serve(WAIT, move |_, ()| {
-            let gate = waiting.clone();
-            async move {
-                gate.opened().await;
-                Ok(())
-            }
+        .serve_with(WAIT, gate, |gate, _, ()| async move {
+            gate.opened().await;
+            Ok(())
         })
-        .serve(HOLD, move |_, reference| {
-            let gate = holding.clone();
-            async move {
-                gate.opened().await;
-                drop(reference);
-                Ok(())
-            }
+        .serve_with(HOLD, gate, |gate, _, reference| async move {
+            gate.opened().await;
+            drop(reference);
+            Ok(())
         })
         .serve(LEND, |call, ()| async move { Ok(call.worker().share(1)) })
         .serve(SQUARE, |_, x| async move { Ok(x.mul(&x)?) })
@@ -66,11 +60,6 @@ fn references(worker: &Worker) -> [u64; 4] {
         worker,
         ["references.owned", "references.holders", "references.held", "references.unconfirmed"],
     )
-}
-
-async fn sync(workers: &[Worker]) -> Outcome {
-    join_all(workers.iter().map(|worker| worker.sync(None))).await?;
-    Ok(())
 }
 
 /// The three counts differ, so two that shared a name would show.
@@ -104,7 +93,7 @@ async fn reference_counts_follow_along(rig: &Rig) -> Outcome {
     assert_eq!(all(), [[0; 4]; 3]);
 
     let reference = a.call("b", LEND, ()).await?;
-    sync(&workers).await?;
+    sync_all(&workers).await?;
     assert_eq!(all(), [[0, 0, 1, 0], [1, 1, 0, 0], [0; 4]]);
 
     let holding = a.call("c", HOLD, reference.clone());
@@ -112,11 +101,11 @@ async fn reference_counts_follow_along(rig: &Rig) -> Outcome {
     assert_eq!(references(b), [1, 2, 0, 0]);
     gate.open();
     holding.await?;
-    sync(&workers).await?;
+    sync_all(&workers).await?;
     assert_eq!(all(), [[0, 0, 1, 0], [1, 1, 0, 0], [0; 4]]);
 
     drop(reference);
-    sync(&workers).await?;
+    sync_all(&workers).await?;
     assert_eq!(all(), [[0; 4]; 3]);
     Ok(())
 }
@@ -154,7 +143,7 @@ async fn contexts_and_passes_are_counted(rig: &Rig) -> Outcome {
         Ok(())
     })
     .await?;
-    sync(&workers).await?;
+    sync_all(&workers).await?;
     assert_eq!([&a, &b].map(gradients), [[0, 0]; 2]);
     Ok(())
 }

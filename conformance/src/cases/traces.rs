@@ -9,6 +9,7 @@ use gradwire_core::{Builder, ErrorKind, RemoteFn, Worker, join_all};
 use serde_json::Value;
 use tracing::{Instrument, info, info_span};
 
+use super::probe::sync_all;
 use crate::harness::{Case, Counter, Outcome, Rig, Seat, case, family};
 use crate::tiny::{Tensor, Tiny};
 
@@ -69,7 +70,7 @@ fn serve(rig: &Rig, builder: Builder) -> Builder {
 }
 
 async fn gather(rig: &Rig, workers: &[Worker]) -> Outcome<Trace> {
-    join_all(workers.iter().map(|worker| worker.sync(None))).await?;
+    sync_all(workers).await?;
     let trace = rig.recorder().gather(&workers[0]).await;
     assert!(trace.missing.is_empty() && trace.dropped == 0, "{:?}", trace.missing);
     Ok(trace)

@@ -7,9 +7,10 @@ use gradwire_autograd::Context;
 use gradwire_core::{Builder, ErrorKind, RemoteFn};
 
 use super::engine_case;
-use super::lab::{Lab, Site, count};
+use super::lab::{Lab, Site};
 use super::math::{Math, Val};
 use super::passes::nested_residual;
+use crate::cases::probe::count;
 use crate::harness::{Case, Counter, Fault, Gate, Outcome, Rig, Seat, eventually, fails_with};
 use crate::tiny::Precision;
 

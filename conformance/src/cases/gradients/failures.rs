@@ -9,9 +9,10 @@ use gradwire_autograd::{Context, Graph};
 use gradwire_core::ErrorKind;
 
 use super::engine_case;
-use super::lab::{Form, Lab, NAMES, Site, count};
+use super::lab::{Form, Lab, NAMES, Site};
 use super::math::{Math, Val};
 use super::passes::nested_residual;
+use crate::cases::probe::count;
 use crate::harness::{Case, Fault, Gate, Outcome, Rig, eventually, fails_with};
 
 pub(super) fn cases<E: Math>() -> Vec<Case> {

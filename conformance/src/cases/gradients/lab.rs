@@ -16,6 +16,7 @@ use gradwire_core::{BoxFuture, Builder, Call, Destination, RRef, RemoteFn, Worke
 use parking_lot::Mutex;
 
 use super::math::{Math, Numbers, Val};
+use crate::cases::probe::{count, sync_all};
 use crate::harness::{Outcome, Rig};
 use crate::tiny::Precision;
 
@@ -325,13 +326,8 @@ impl<E: Math> Lab<E> {
 
     /// Waits until all work has ended, the release of contexts included.
     pub(super) async fn sync(&self) -> Outcome {
-        gradwire_core::join_all(self.workers.iter().map(|worker| worker.sync(None))).await?;
-        Ok(())
+        sync_all(&self.workers).await
     }
-}
-
-pub(super) fn count(worker: &Worker, name: &str) -> u64 {
-    worker.snapshot().counts[name]
 }
 
 fn is_close(found: &Numbers, wanted: &Numbers, times: f64) -> bool {

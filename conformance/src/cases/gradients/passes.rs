@@ -7,8 +7,9 @@ use gradwire_autograd::Graph;
 use gradwire_core::{ErrorKind, join_all};
 
 use super::engine_case;
-use super::lab::{Lab, Site, count};
+use super::lab::{Lab, Site};
 use super::math::{Math, Val};
+use crate::cases::probe::count;
 use crate::harness::{Case, Fault, Outcome, Rig, fails_with};
 use crate::tiny::Precision;
 
