@@ -154,6 +154,8 @@ impl Process {
         let line = Line::new(ours, || ())?;
         let mut command = Command::new(env::current_exe()?);
         command.env(ORDERS, serde_json::to_string(orders)?).stdin(OwnedFd::from(theirs));
+        // What a killed worker leaves there, such as a socket's file, then goes with the case.
+        command.env("TMPDIR", &orders.dir);
         prepare(command.env_remove("GRADWIRE_KEY").env_remove("GRADWIRE_ALLOW_STRANGERS"));
         let name = orders.seat.as_ref().map_or_else(|| "the case".to_owned(), Seat::name);
         let child = Mutex::new(command.spawn()?);
