@@ -69,6 +69,9 @@ fn batch(random: &mut fastrand::Rng, rows: usize) -> Result<(Tensor, Tensor), Fa
 
 async fn train(worker: &Worker) -> Result<(), Failure> {
     let (mixture, mut random) = (Mixture::new(worker)?, fastrand::Rng::with_seed(0));
+    if mixture.experts.is_empty() {
+        return Err("the experts need a second worker".into());
+    }
     let parts = mixture.experts.iter().chain([&mixture.router]);
     let weights = join_all(parts.map(RemoteModule::parameters)).await?.concat();
     let optimizer = DistributedOptimizer::new(worker, weights, Adam::new(0.05)).await?;
