@@ -135,8 +135,8 @@ impl Defaults for Usual {
 
     fn transports(&self, scheme: Option<&str>) -> Result<Vec<Arc<dyn Transport>>> {
         if scheme == Some("tls") {
-            let message = "`tls://` needs certificates: turn on gradwire's feature `tls`, and give the \
-                           transport to `Builder::transport`";
+            let message = "`tls://` needs certificates: give `Builder::transport` a `Tls`, which \
+                           gradwire's feature `tls` adds";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         scheme.map_or(Ok(Backend::Auto), str::parse)?.transports()

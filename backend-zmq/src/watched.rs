@@ -52,7 +52,7 @@ impl Watched {
 
     /// Sends `parts`, joined, as one part of a message.
     pub(crate) fn send(&self, parts: &[&[u8]], flags: i32) -> io::Result<()> {
-        let sent = self.call(|socket| socket.send(parts.concat(), flags | zmq::DONTWAIT));
+        let sent = self.call(|socket| socket.send(joined(parts), flags | zmq::DONTWAIT));
         sent.map_err(|error| match error {
             zmq::Error::EAGAIN => io::Error::other("the peer grants credit, but does not read"),
             zmq::Error::EHOSTUNREACH => io::ErrorKind::ConnectionReset.into(),
@@ -72,4 +72,17 @@ impl Watched {
     pub(crate) fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.readiness.poll_readable(cx)
     }
+}
+
+/// A copy to just past the same place in a page is fifteen times slower on AMD's processors, unless it
+/// is short. A `Vec` that starts a page would meet that here, and again after ZMTP's header.
+fn joined(parts: &[&[u8]]) -> zmq::Message {
+    let mut message = zmq::Message::with_size(parts.iter().map(|part| part.len()).sum());
+    let mut rest = &mut message[..];
+    for piece in parts.iter().flat_map(|part| part.chunks(2048)) {
+        let (place, later) = rest.split_at_mut(piece.len());
+        place.copy_from_slice(piece);
+        rest = later;
+    }
+    message
 }

@@ -85,11 +85,13 @@ impl Drop for Children {
     }
 }
 
-/// The ranks may share cores, and products this small gain nothing from more threads.
+/// The ranks may share cores, and each does one small thing at a time. More threads only cost wake-ups.
 #[allow(unsafe_code)]
-pub(crate) fn use_one_thread_for_each_product() {
-    if env::var_os("RAYON_NUM_THREADS").is_none() {
-        // SAFETY: `main` calls this first, so no other thread can be reading the environment.
-        unsafe { env::set_var("RAYON_NUM_THREADS", "1") };
+pub(crate) fn use_one_thread() {
+    for pool in ["RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS", "ASYNC_STD_THREAD_COUNT"] {
+        if env::var_os(pool).is_none() {
+            // SAFETY: `main` calls this first, so no other thread can be reading the environment.
+            unsafe { env::set_var(pool, "1") };
+        }
     }
 }

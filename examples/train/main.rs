@@ -134,7 +134,7 @@ async fn run(flags: Flags) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    launch::use_one_thread_for_each_product();
+    launch::use_one_thread();
     let Err(error) = gradwire::block_on(run(clap::Parser::parse())) else {
         return ExitCode::SUCCESS;
     };

@@ -261,6 +261,8 @@ def launch(options: Options) -> Sample:
 
     def worker(rank: int) -> None:
         warnings.simplefilter("ignore")  # Importing torch turns its deprecation warnings back on.
+        # torch remakes its thread pool on first use after a fork, and aborts if two threads do so.
+        torch.set_num_threads(1)
         all_forked.wait()
         started = time.monotonic()
         if rank == 0:

@@ -13,7 +13,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use gradwire_core::{
-    Error, ErrorKind, Failure, Incarnation, RRef, Result, Worker, WorkerInfo, block_on,
+    Error, ErrorKind, Failure, Incarnation, RRef, Result, Worker, WorkerInfo, try_block_on,
 };
 use serde::{Deserialize, Serialize};
 
@@ -190,7 +190,7 @@ impl<E: Engine> Context<E> {
 
     /// [`backward`](Self::backward) for a thread that may block.
     pub fn backward_blocking(&self, loss: &E::Tensor) -> Result<()> {
-        block_on(self.backward(loss))
+        try_block_on(self.backward(loss))
     }
 
     /// [`backward`](Self::backward) from the sum of `losses`. Dropping the future cancels the pass.

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use gradwire_core::{
-    Builder, Call, Failure, RRef, RemoteFn, Result, RpcFuture, Worker, block_on, join_all,
+    Builder, Call, Failure, RRef, RemoteFn, Result, RpcFuture, Worker, join_all, try_block_on,
 };
 use serde::{Deserialize, Serialize};
 use tracing::{Instrument, debug_span};
@@ -99,7 +99,7 @@ impl DistributedOptimizer {
 
     /// [`step`](Self::step) for a thread that may block.
     pub fn step_blocking(&self, context: impl Borrow<Context>) -> Result<()> {
-        block_on(self.step(context))
+        try_block_on(self.step(context))
     }
 
     /// The Euclidean norm of all the gradients that a step would use, before clipping.

@@ -90,18 +90,34 @@ impl Memory for Mapping {
     fn copy_in(&self, offset: usize, bytes: &[u8]) {
         let to = self.range(offset, bytes.len());
         // SAFETY: `range` has checked the bounds, and no slice points into the mapping.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) }
+        unsafe { copy(bytes.as_ptr(), to, bytes.len()) }
     }
 
     fn copy_out(&self, offset: usize, into: &mut [u8]) {
         let from = self.range(offset, into.len());
         // SAFETY: as in `copy_in`.
-        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) }
+        unsafe { copy(from, into.as_mut_ptr(), into.len()) }
     }
 
     fn discard(&self) {
         // SAFETY: the range stays mapped and reads as zeros. Failure only means that the pages stay.
         let _ = unsafe { madvise(self.0.cast(), Self::CAPACITY, Advice::LinuxRemove) };
+    }
+}
+
+/// Copies in pieces if `to` lies just after `from` in its page, as after a frame's header. There, the
+/// instruction that glibc uses for long copies is fifteen times slower on AMD's processors.
+///
+/// # Safety
+///
+/// As for [`ptr::copy_nonoverlapping`].
+unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    const SHORT: usize = 2048;
+    let lead = to.addr().wrapping_sub(from.addr()) % 4096;
+    let piece = if (1..64).contains(&lead) { SHORT } else { usize::MAX };
+    for done in (0..length).step_by(piece) {
+        // SAFETY: each piece lies within what the caller vouches for.
+        unsafe { ptr::copy_nonoverlapping(from.add(done), to.add(done), piece.min(length - done)) }
     }
 }
 

@@ -92,6 +92,43 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// An empty buffer with room to [grow](Self::grow_to) to `bytes`.
+    pub(crate) fn reserved(bytes: usize, width: Width) -> Result<Self> {
+        fn reserve<T>(count: usize) -> Option<Vec<T>> {
+            let mut elements = Vec::new();
+            elements.try_reserve_exact(count).ok()?;
+            pages::advise_huge(elements.spare_capacity_mut());
+            Some(elements)
+        }
+        let count = elements_in(bytes, width.bytes())?;
+        let storage = match width {
+            Width::One => reserve(count).map(Storage::One),
+            Width::Two => reserve(count).map(Storage::Two),
+            Width::Four => reserve(count).map(Storage::Four),
+            Width::Eight => reserve(count).map(Storage::Eight),
+        };
+        Ok(Self { storage: storage.ok_or_else(|| no_memory(bytes))?, tag: None })
+    }
+
+    /// Adds zeros to a [reserved](Self::reserved) buffer until it has at least `bytes`.
+    pub(crate) fn grow_to(&mut self, bytes: usize) {
+        // `resize` would take seconds for each gigabyte in an unoptimised build.
+        fn grow<T: Pod>(elements: &mut Vec<T>, bytes: usize) {
+            let zeros: &[T] = bytemuck::cast_slice(&[0u64; 256]);
+            while let missing @ 1.. = bytes.div_ceil(size_of::<T>()).saturating_sub(elements.len())
+            {
+                elements.extend_from_slice(&zeros[..missing.min(zeros.len())]);
+            }
+        }
+        match &mut self.storage {
+            Storage::Shared(..) => {}
+            Storage::One(elements) => grow(elements, bytes),
+            Storage::Two(elements) => grow(elements, bytes),
+            Storage::Four(elements) => grow(elements, bytes),
+            Storage::Eight(elements) => grow(elements, bytes),
+        }
+    }
+
     /// The size of one element.
     pub fn width(&self) -> Width {
         match self.storage {

@@ -39,7 +39,8 @@ pub enum ErrorKind {
     Connection,
     /// A peer would not have this worker: the key, the group or the protocol version differs.
     Refused,
-    /// A queue is full. The function did not run, and may be called again later.
+    /// A queue is full, and the call may be made again later. Its function did not run, unless the
+    /// error is that of a nested call: [`Error::may_have_run`] tells.
     Overloaded,
     /// A message passes one of the [`Limits`](crate::Limits).
     LimitExceeded,

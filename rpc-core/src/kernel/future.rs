@@ -62,14 +62,7 @@ impl<T> RpcFuture<T> {
     /// A blocking handler gives up its place in the pool meanwhile, and waits no longer than its own
     /// caller does. Async code must await instead: in an async handler or task this is an error.
     pub fn wait(self) -> Result<T> {
-        let frame = Frame::current();
-        if frame.on_executor {
-            return Err(Error::would_stall_executor());
-        }
-        block_until(frame.deadline, self).unwrap_or_else(|| {
-            let message = "timed out: the request that was waiting for this reached its deadline";
-            Err(Error::new(ErrorKind::Timeout, message).with_may_have_run(true))
-        })
+        try_block_on(self)
     }
 }
 
@@ -187,6 +180,19 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
             return output;
         }
     }
+}
+
+/// [`block_on`] for work that can fail, by the rules of [`RpcFuture::wait`]: it is an error in an async
+/// handler or task, and a blocking handler waits no longer than its caller does.
+pub fn try_block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+    let frame = Frame::current();
+    if frame.on_executor {
+        return Err(Error::would_stall_executor());
+    }
+    block_until(frame.deadline, future).unwrap_or_else(|| {
+        let message = "timed out: the request that was waiting for this reached its deadline";
+        Err(Error::new(ErrorKind::Timeout, message).with_may_have_run(true))
+    })
 }
 
 fn block_until<T>(deadline: Option<Instant>, future: impl Future<Output = T>) -> Option<T> {

@@ -27,6 +27,7 @@ impl Message {
     }
 
     /// How many bytes its headers, payload and buffers hold.
+    #[inline]
     pub fn size(&self) -> usize {
         let buffers: usize = self.buffers.iter().map(|buffer| buffer.as_bytes().len()).sum();
         self.headers.0.len() + self.payload.len() + buffers
@@ -67,11 +68,12 @@ impl Headers {
     pub const MAX_BYTES: usize = 2 << 20;
 
     /// Adds a header. If `id` is there already, the earlier value stands.
+    #[inline]
     pub fn insert(&mut self, id: HeaderId, value: &[u8]) {
         // A longer value passes `MAX_BYTES`, so the message is refused before anyone reads it.
         let length = u32::try_from(value.len()).unwrap_or(u32::MAX);
-        self.0.extend_from_slice(&id.0.to_le_bytes());
-        self.0.extend_from_slice(&length.to_le_bytes());
+        let ([i0, i1], [l0, l1, l2, l3]) = (id.0.to_le_bytes(), length.to_le_bytes());
+        self.0.extend_from_slice(&[i0, i1, l0, l1, l2, l3]);
         self.0.extend_from_slice(value);
     }
 
@@ -82,11 +84,13 @@ impl Headers {
     }
 
     /// All headers as one run of bytes, for an agent to send.
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
 
     /// Reads what [`as_bytes`](Self::as_bytes) gave on another worker.
+    #[inline]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut rest = bytes;
         while !rest.is_empty() {

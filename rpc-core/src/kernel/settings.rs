@@ -57,6 +57,7 @@ impl Limits {
     pub(crate) const MIN_CREDIT_BYTES: usize = 256 << 10;
 
     /// Fails, naming the limit, if `message` may not be sent or accepted.
+    #[inline]
     pub fn check(&self, message: &Message) -> Result<()> {
         within(
             "a function's name",
@@ -70,6 +71,7 @@ impl Limits {
     }
 
     /// The same for a message that has only been announced, before memory is set aside for it.
+    #[inline]
     pub fn check_sizes(&self, bytes: usize, buffers: usize) -> Result<()> {
         within("the number of buffers", buffers, "Limits::buffers", self.buffers)?;
         within("the size of the message", bytes, "Limits::message_bytes", self.message_bytes)
@@ -97,12 +99,15 @@ impl Limits {
     }
 }
 
+#[inline]
 fn within(what: &str, value: usize, name: &str, limit: usize) -> Result<()> {
-    if value > limit {
-        let message = format!("{what} is {value}, which passes the limit `{name}` of {limit}");
-        return Err(Error::new(ErrorKind::LimitExceeded, message));
-    }
-    Ok(())
+    if value > limit { Err(exceeded(what, value, name, limit)) } else { Ok(()) }
+}
+
+#[cold]
+fn exceeded(what: &str, value: usize, name: &str, limit: usize) -> Error {
+    let message = format!("{what} is {value}, which passes the limit `{name}` of {limit}");
+    Error::new(ErrorKind::LimitExceeded, message)
 }
 
 /// The secret that the members of a group share. It is never sent, printed or logged.

@@ -168,8 +168,9 @@ impl Builder {
         self
     }
 
-    /// How long a link polls for more traffic before it sleeps, yielding the core as it does. It polls
-    /// less often while that does not pay. The default is 100 µs, and zero turns it off.
+    /// How long a link polls for more traffic before it sleeps, yielding the core as it does. While
+    /// a reply is due it polls twenty times as long, and while polling does not pay, less often. The
+    /// default is 100 µs, and zero turns it off.
     pub fn polling(mut self, duration: Duration) -> Self {
         self.polling = duration;
         self

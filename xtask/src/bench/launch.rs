@@ -66,10 +66,7 @@ impl<'a> Launcher<'a> {
             None => self.torch.as_mut().ok_or("torch was not started")?.launch(&arguments)?,
             Some(name) => {
                 let mut command = Command::new(self.binaries.join(name));
-                if series.setup.program == Program::Peers {
-                    command.envs(KEEP_PAGES);
-                }
-                last_line_of(command.args(arguments))?
+                last_line_of(command.envs(KEEP_PAGES).args(arguments))?
             }
         };
         let sample: Sample = serde_json::from_str(&line).map_err(|_| format!("it said {line}"))?;

@@ -16,6 +16,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(an_ordinary_module_trains_through_its_handle, "OPT-8"),
         case!(a_module_that_cannot_be_built_or_run_says_why, "OPT-8"),
         case!(a_blocking_module_may_call_another, "OPT-8"),
+        case!(blocking_passes_and_steps_are_refused_on_the_executor, "OPT-8"),
         case!(a_cut_graph_is_warned_of_once, "OPT-8").once(),
         case!(handles_on_other_workers_drive_the_same_module, "OPT-9"),
         case!(shipped_layers_give_the_gradients_of_the_weights_they_saw, "OPT-10"),
@@ -84,6 +85,24 @@ async fn an_ordinary_module_trains_through_its_handle(rig: &Rig) -> Outcome {
     }
     assert_ne!(outputs[0], outputs[1]);
     assert!(!rig.logs().contains("no gradient has reached"));
+    Ok(())
+}
+
+async fn blocking_passes_and_steps_are_refused_on_the_executor(rig: &Rig) -> Outcome {
+    let [a, _b] = stock_owners(rig).await?;
+    let module = RemoteModule::new(&a, "b", STOCK, 2)?;
+    let optimizer =
+        DistributedOptimizer::new(&a, module.parameters().await?, Sgd::new(0.5)).await?;
+    let outcomes = a.autograd(async |context| {
+        let loss = module.forward(&matrix(4, 3, 0)).await?.sum_all()?;
+        let task = async move {
+            Ok([context.backward_blocking(&loss), optimizer.step_blocking(&context)])
+        };
+        Ok(a.spawn(task).await?)
+    });
+    for outcome in outcomes.await? {
+        fails_with(outcome, ErrorKind::Invalid, &["would stall the executor"]);
+    }
     Ok(())
 }
 

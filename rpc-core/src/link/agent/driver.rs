@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -54,6 +54,7 @@ impl Future for Driver {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.get_mut();
         this.link.signal.0.register(cx.waker());
+        this.link.was_driven.store(true, Relaxed);
         loop {
             let was_polling = !this.polling.is_off();
             let turn =
@@ -64,6 +65,9 @@ impl Future for Driver {
             let now = this.link.hub.runtime().now();
             let has_written =
                 this.link.has_written.load(SeqCst) && this.link.has_written.swap(false, SeqCst);
+            if has_written || turn.needs_another_turn {
+                this.polling.await_reply(this.link.session.lock().awaits_reply());
+            }
             let keep_polling = this.polling.advance(now, turn.needs_another_turn, has_written);
             if turn.handoffs.completed {
                 this.polling.give_way();

@@ -20,7 +20,7 @@ use crate::kernel::runtime::{Runtime, until};
 use crate::link::protocol::Budgets;
 use crate::link::{Listener, Transport};
 
-/// Also the longest that a link goes unserved while its executor is busy, if there are few links.
+/// If there are few links, one whose executor is busy goes unserved for at most two ticks.
 const LONGEST_TICK: Duration = Duration::from_millis(50);
 /// Trying a connection costs a system call, so the more links there are, the less often each is tried.
 const RESCUES_PER_TICK: usize = 16;

@@ -48,6 +48,8 @@ pub(super) struct Link {
     pub(super) is_polling: AtomicBool,
     /// Whether someone else has written since the driver last ran, so that an answer is due.
     pub(super) has_written: AtomicBool,
+    /// Whether the driver has run since the watch last came.
+    pub(super) was_driven: AtomicBool,
 }
 
 struct Pulse {
@@ -94,6 +96,7 @@ impl Link {
             timer: Mutex::new(None),
             is_polling: AtomicBool::new(false),
             has_written: AtomicBool::new(false),
+            was_driven: AtomicBool::new(false),
         }))
     }
 
@@ -257,12 +260,19 @@ impl Link {
             self.session.lock().heartbeat();
             rescue = true;
         }
+        // Reading is left to a driver that runs, since each request read here would need a task.
+        let was_driven = self.was_driven.swap(false, Relaxed);
         if rescue {
-            pulse.since_rescue = Duration::ZERO;
+            pulse.since_rescue = if was_driven { rescue_interval } else { Duration::ZERO };
         }
         drop(pulse);
         self.expire(self.hub.runtime().now());
-        if rescue && self.pump(Reading::Rescue).needs_another_turn {
+        let needs_driver = match (rescue, was_driven) {
+            (true, false) => self.pump(Reading::Rescue).needs_another_turn,
+            (true, true) => !self.try_write(),
+            (false, _) => false,
+        };
+        if needs_driver {
             self.waker.wake_by_ref();
         }
         let (limit, mut pulse) = (self.hub.config.silence_limit, self.pulse.lock());

@@ -12,8 +12,11 @@ const REST_FACTOR: u32 = 16;
 const LONGEST_REST: Duration = Duration::from_millis(100);
 /// About one round trip over loopback.
 const LONGEST_WITHOUT_YIELD: Duration = Duration::from_micros(30);
-/// How many waits yield from their start, after one in which keeping the core did not pay.
+/// How many waits yield from their start, after two in a row in which keeping the core did not pay.
+/// One alone is usually the kernel's tick.
 const POLITE_WAITS: u32 = 16;
+/// A reply is sure to come, so it gets so many windows: enough for a small layer's forward pass.
+const WINDOWS_FOR_A_REPLY: u32 = 20;
 
 pub(super) struct Polling {
     window: Duration,
@@ -22,7 +25,9 @@ pub(super) struct Polling {
     skips: u32,
     rests_until: Option<Instant>,
     keeps_core_until: Option<Instant>,
+    kept_core_in_vain: bool,
     polite_waits: u32,
+    awaits_reply: bool,
 }
 
 impl Polling {
@@ -34,7 +39,9 @@ impl Polling {
             skips: 0,
             rests_until: None,
             keeps_core_until: None,
+            kept_core_in_vain: false,
             polite_waits: 0,
+            awaits_reply: false,
         }
     }
 
@@ -45,10 +52,17 @@ impl Polling {
     /// Says whether to look again without yielding, which itself takes a good part of a small call.
     /// If that brings nothing, what is waited for may need this very core.
     pub(super) fn keeps_core(&mut self, now: Instant) -> bool {
-        if self.keeps_core_until.take_if(|end| now >= *end).is_some() {
+        if self.keeps_core_until.take_if(|end| now >= *end).is_some()
+            && std::mem::replace(&mut self.kept_core_in_vain, true)
+        {
             self.polite_waits = POLITE_WAITS;
         }
         self.keeps_core_until.is_some()
+    }
+
+    /// Says whether the wait that is about to begin is for a reply.
+    pub(super) fn await_reply(&mut self, awaits_reply: bool) {
+        self.awaits_reply = awaits_reply;
     }
 
     /// A caller has been woken, and may be waiting for this thread.
@@ -68,6 +82,10 @@ impl Polling {
     /// Says whether to go on polling.
     pub(super) fn advance(&mut self, now: Instant, has_moved: bool, has_written: bool) -> bool {
         self.rests_until.take_if(|end| now >= *end);
+        let window = self.window * if self.awaits_reply { WINDOWS_FOR_A_REPLY } else { 1 };
+        if has_moved && !has_written && self.keeps_core_until.is_some() {
+            self.kept_core_in_vain = false;
+        }
         if has_moved || has_written {
             self.keeps_core_until = (self.polite_waits == 0).then(|| now + LONGEST_WITHOUT_YIELD);
             self.polite_waits = self.polite_waits.saturating_sub(1);
@@ -78,7 +96,7 @@ impl Polling {
                 if has_moved && now <= until {
                     self.misses = 0;
                 }
-                self.until = Some(now + self.window);
+                self.until = Some(now + window);
             }
             Some(until) if now >= until => {
                 self.until = None;
@@ -91,7 +109,7 @@ impl Polling {
             None if (has_moved || has_written) && !self.window.is_zero() => {
                 match self.skips.checked_sub(1) {
                     Some(left) => self.skips = left,
-                    None => self.until = Some(now + self.window),
+                    None => self.until = Some(now + window),
                 }
             }
             _ => {}
@@ -105,8 +123,9 @@ mod tests {
     use super::*;
 
     /// How many of 1,000 waits are polled, when what is waited for always takes `delay`.
-    fn polled_waits(window: Duration, delay: Duration) -> usize {
+    fn polled_waits(window: Duration, delay: Duration, for_a_reply: bool) -> usize {
         let (mut polling, mut now) = (Polling::new(window), Instant::now());
+        polling.await_reply(for_a_reply);
         let wait = |_: &u32| {
             let polled = polling.advance(now, true, false);
             now += delay;
@@ -119,18 +138,23 @@ mod tests {
     #[test]
     fn polling_goes_on_while_it_pays_and_backs_off_when_it_does_not() {
         let window = Duration::from_micros(100);
-        assert_eq!(polled_waits(window, window / 2), 1000);
-        assert!((1..30).contains(&polled_waits(window, window * 2)));
-        assert_eq!(polled_waits(Duration::ZERO, window), 0);
+        assert_eq!(polled_waits(window, window / 2, false), 1000);
+        assert!((1..30).contains(&polled_waits(window, window * 2, false)));
+        assert_eq!(polled_waits(window, window * 2, true), 1000);
+        assert!((1..30).contains(&polled_waits(window, window * WINDOWS_FOR_A_REPLY, true)));
+        assert_eq!(polled_waits(Duration::ZERO, window, true), 0);
     }
 
     #[test]
     fn the_core_is_kept_only_while_that_brings_something() {
         let (mut polling, start) = (Polling::new(Duration::from_micros(100)), Instant::now());
-        polling.advance(start, true, false);
-        assert!(polling.keeps_core(start));
-        let late = start + LONGEST_WITHOUT_YIELD;
-        assert!(!polling.keeps_core(late));
+        let mut late = start;
+        for _ in 0..2 {
+            polling.advance(late, true, false);
+            assert!(polling.keeps_core(late));
+            late += LONGEST_WITHOUT_YIELD;
+            assert!(!polling.keeps_core(late));
+        }
         let is_polite = |_: &u32| polling.advance(late, true, false) && !polling.keeps_core(late);
         assert_eq!((0..1000).take_while(is_polite).count(), POLITE_WAITS as usize);
     }

@@ -7,7 +7,7 @@ use std::task::Poll;
 
 /// A packet begins with its kind, the credit that it grants and its little-endian `u16` number.
 pub(super) const HEADER_BYTES: usize = 4;
-pub(super) const MAX_DATA_BYTES: usize = 512 << 10;
+pub(super) const MAX_DATA_BYTES: usize = 256 << 10;
 
 /// How many packets of data may be sent ahead of the reader.
 pub(super) const WINDOW: u8 = 16;

@@ -1,6 +1,7 @@
 //! The calls that this end has made: their deadlines, and the credit that they wait for.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -15,7 +16,8 @@ use crate::kernel::message::Message;
 pub(super) struct Calls {
     last_id: u64,
     pending: FxHashMap<u64, Pending>,
-    deadlines: BTreeSet<(Instant, u64)>,
+    /// Those of calls that have ended stay until they are due, or are the greater part.
+    deadlines: BinaryHeap<Reverse<(Instant, u64)>>,
     lanes: [Queue; Lane::ALL.len()],
     /// How many bytes the peer lets each lane have outstanding. Unknown until the handshake.
     credit: Option<usize>,
@@ -23,7 +25,6 @@ pub(super) struct Calls {
 
 struct Pending {
     completion: Completion,
-    deadline: Option<Instant>,
     lane: Lane,
     cost: usize,
 }
@@ -61,8 +62,15 @@ impl Calls {
         self.lanes[lane as usize].waiting_bytes
     }
 
-    pub(super) fn first_deadline(&self) -> Option<(Instant, u64)> {
-        self.deadlines.first().copied()
+    /// No call's deadline is earlier.
+    pub(super) fn first_deadline(&self) -> Option<Instant> {
+        self.deadlines.peek().map(|Reverse((deadline, _))| *deadline)
+    }
+
+    /// A call whose deadline has come. It may have ended already.
+    pub(super) fn next_due(&mut self, now: Instant) -> Option<u64> {
+        self.first_deadline().filter(|deadline| *deadline <= now)?;
+        self.deadlines.pop().map(|Reverse((_, id))| id)
     }
 
     pub(super) fn start(
@@ -76,8 +84,8 @@ impl Calls {
         self.last_id += 1;
         let (id, cost, queue) =
             (self.last_id, frame::cost(frame::wire_size(&message)), &mut self.lanes[lane as usize]);
-        self.pending.insert(id, Pending { completion, deadline, lane, cost });
-        self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
+        self.pending.insert(id, Pending { completion, lane, cost });
+        self.deadlines.extend(deadline.map(|deadline| Reverse((deadline, id))));
         if queue.waiting.is_empty() && queue.spend(lane, cost, self.credit) {
             outbox.message(FrameType::Request, id, lane, message);
         } else {
@@ -124,7 +132,7 @@ impl Calls {
 
     /// Ends a call unanswered, tells the callee if need be, and says whether it may have run.
     pub(super) fn give_up(&mut self, id: u64, outbox: &mut Outbox) -> Option<(Completion, bool)> {
-        let Pending { completion, lane, cost, .. } = self.remove(id)?;
+        let Pending { completion, lane, cost } = self.remove(id)?;
         let queue = &mut self.lanes[lane as usize];
         let progress = if queue.waiting.remove(&id).is_some() {
             queue.waiting_bytes -= cost;
@@ -150,8 +158,8 @@ impl Calls {
 
     fn remove(&mut self, id: u64) -> Option<Pending> {
         let pending = self.pending.remove(&id)?;
-        if let Some(deadline) = pending.deadline {
-            self.deadlines.remove(&(deadline, id));
+        if self.deadlines.len() > 2 * self.pending.len() {
+            self.deadlines.retain(|Reverse((_, id))| self.pending.contains_key(id));
         }
         Some(pending)
     }

@@ -2,10 +2,10 @@
 //! a chunk is the buffer that will become the tensor.
 
 use super::Violation;
-use super::frame::{self, Description, FrameHeader, FrameType, Lane, Stream};
-use crate::kernel::buffer::{Buffer, Width};
+use super::arrival::{self, Arrival};
+use super::frame::{FrameHeader, FrameType, Lane, Stream};
 use crate::kernel::error::{Error, Result};
-use crate::kernel::message::{Headers, Message, MessageKind};
+use crate::kernel::message::Message;
 use crate::kernel::settings::Limits;
 
 /// How much is read at once when it is not known to belong to a chunk.
@@ -57,20 +57,6 @@ pub(in crate::link) struct Decoder {
     /// Whether the bytes last asked for were to go straight into a message.
     is_direct: bool,
     arrivals: [Option<Arrival>; Stream::ALL.len()],
-}
-
-/// A message whose content is arriving.
-struct Arrival {
-    header: FrameHeader,
-    cost: usize,
-    /// After an error the content is skipped.
-    message: Result<Message>,
-    /// The lengths of its payload and buffers, until they have been allocated.
-    layout: Option<(usize, Vec<(Width, usize)>)>,
-    /// The payload is part 0, and the buffers follow.
-    part: usize,
-    offset: usize,
-    remaining: usize,
 }
 
 impl Decoder {
@@ -168,12 +154,12 @@ impl Decoder {
             let id = header.id;
             return Ok(Some(match header.frame_type {
                 FrameType::Request | FrameType::Reply => {
-                    let (arrival, content) = Arrival::begin(header, body, &self.limits)?;
                     let Some(stream) = header.stream else {
-                        return arrival.inline(content).map(Some);
+                        return arrival::whole(header, body, &self.limits).map(Some);
                     };
+                    let arrival = Arrival::begin(header, body, &self.limits)?;
                     let (cost, slot) = (arrival.cost, &mut self.arrivals[stream as usize]);
-                    if slot.is_some() || !content.is_empty() {
+                    if slot.is_some() {
                         return Err("a large message begins in the middle of another");
                     }
                     // An empty chunk completes a message that has no content.
@@ -202,113 +188,6 @@ impl Decoder {
                 FrameType::Heartbeat => continue,
                 FrameType::Handshake | FrameType::Chunk => return Err("a frame is out of place"),
             }));
-        }
-    }
-}
-
-impl Arrival {
-    fn begin<'a>(
-        header: FrameHeader,
-        body: &'a [u8],
-        limits: &Limits,
-    ) -> Result<(Self, &'a [u8]), Violation> {
-        let description = Description::parse(body).ok_or("a message's description is malformed")?;
-        let Description { kind, headers, payload_length, content_length, rest, .. } = description;
-        let message = limits
-            .check_sizes(content_length.saturating_add(headers.len()), description.buffer_count())
-            .and_then(|()| Headers::from_bytes(headers))
-            .map(|headers| Message { headers, ..Message::new(MessageKind::new(kind)) });
-        let arrival = Self {
-            header,
-            cost: frame::cost(content_length.saturating_add(body.len() - rest.len())),
-            layout: message.is_ok().then(|| (payload_length, description.buffers().collect())),
-            message,
-            part: 0,
-            offset: 0,
-            remaining: content_length,
-        };
-        Ok((arrival, rest))
-    }
-
-    fn inline(mut self, content: &[u8]) -> Result<Inbound, Violation> {
-        if content.len() != self.remaining {
-            return Err("a message is not as long as its description says");
-        }
-        match (&mut self.message, &self.layout) {
-            (Ok(message), Some((_, buffers))) if buffers.is_empty() => {
-                (message.payload, self.layout) = (content.to_vec(), None);
-            }
-            _ => self.fill(content),
-        }
-        Ok(self.finish())
-    }
-
-    fn allocate(&mut self) {
-        let (Some((payload, buffers)), Ok(message)) = (self.layout.take(), &mut self.message)
-        else {
-            return;
-        };
-        let allocated =
-            Buffer::zeroed(payload, Width::One).and_then(Buffer::into_vec).and_then(|payload| {
-                message.payload = payload;
-                message.buffers = buffers
-                    .into_iter()
-                    .map(|(width, bytes)| Buffer::zeroed(bytes, width))
-                    .collect::<Result<_>>()?;
-                Ok(())
-            });
-        if let Err(error) = allocated {
-            self.message = Err(error);
-        }
-    }
-
-    /// The rest of the part that is being filled, unless the content is being skipped.
-    fn room(&mut self) -> Option<&mut [u8]> {
-        self.allocate();
-        let Message { payload, buffers, .. } = self.message.as_mut().ok()?;
-        let length = |part: usize| match part.checked_sub(1) {
-            None => Some(payload.len()),
-            Some(index) => buffers.get(index).map(|buffer| buffer.as_bytes().len()),
-        };
-        while self.offset == length(self.part)? {
-            (self.part, self.offset) = (self.part + 1, 0);
-        }
-        match self.part.checked_sub(1) {
-            None => payload.get_mut(self.offset..),
-            Some(index) => buffers.get_mut(index)?.as_mut_bytes().get_mut(self.offset..),
-        }
-    }
-
-    fn advance(&mut self, filled: usize) {
-        self.offset += filled;
-        self.remaining -= filled;
-    }
-
-    fn fill(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let Some(room) = self.room() else { return self.remaining -= bytes.len() };
-            let (piece, rest) = bytes.split_at(room.len().min(bytes.len()));
-            room[..piece.len()].copy_from_slice(piece);
-            self.advance(piece.len());
-            bytes = rest;
-        }
-    }
-
-    fn finish(mut self) -> Inbound {
-        self.allocate();
-        let (FrameHeader { id, lane, stream, .. }, cost) = (self.header, self.cost);
-        match self.header.frame_type {
-            FrameType::Request => Inbound::Request {
-                id,
-                lane,
-                cost,
-                was_announced: stream.is_some(),
-                message: self.message,
-            },
-            _ => Inbound::Reply {
-                id,
-                outcome: self.message.map_err(|error| error.with_may_have_run(true)),
-            },
         }
     }
 }

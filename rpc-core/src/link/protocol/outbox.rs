@@ -11,7 +11,10 @@ use crate::kernel::error::Error;
 use crate::kernel::message::Message;
 
 /// The most that a small message can find ahead of it, besides what the transport has buffered.
-const CHUNK_BYTES: usize = 512 << 10;
+///
+/// It fills eight segments on loopback and no ninth. It is no whole number of pages, since a copy to
+/// just past the same place in a page, as after a header, is fifteen times slower on AMD's processors.
+const CHUNK_BYTES: usize = (512 << 10) - 576;
 
 #[derive(Default)]
 pub(super) struct Outbox {

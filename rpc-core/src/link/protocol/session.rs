@@ -22,7 +22,7 @@ use crate::kernel::settings::Limits;
 /// With more calls than this under way, more will follow, and writes are left to be coalesced.
 const FEW_CALLS: usize = 4;
 /// So many messages are worth a write. Holding more back would leave the peer idle meanwhile.
-const FULL_WRITE: usize = 48;
+const FULL_WRITE: usize = 96;
 
 /// Something to do once the session's lock has been released.
 pub(in crate::link) enum Effect {
@@ -88,6 +88,10 @@ impl Session {
         self.calls.len() + self.serving.len() == 0
     }
 
+    pub(in crate::link) fn awaits_reply(&self) -> bool {
+        self.calls.len() > 0
+    }
+
     pub(in crate::link) fn has_output(&self) -> bool {
         !self.outbox.is_empty() || matches!(self.phase, Phase::Draining(_))
     }
@@ -102,7 +106,7 @@ impl Session {
     }
 
     pub(in crate::link) fn first_deadline(&self) -> Option<Instant> {
-        self.calls.first_deadline().map(|(deadline, _)| deadline)
+        self.calls.first_deadline()
     }
 
     /// Queues a request that is within the limits, and gives its id.
@@ -135,9 +139,7 @@ impl Session {
     }
 
     pub(in crate::link) fn expire(&mut self, now: Instant, effects: &mut Vec<Effect>) {
-        while let Some((_, id)) =
-            self.calls.first_deadline().filter(|(deadline, _)| *deadline <= now)
-        {
+        while let Some(id) = self.calls.next_due(now) {
             self.give_up(id, &Error::new(ErrorKind::Timeout, "timed out"), effects);
             effects.push(Effect::Relieve);
         }

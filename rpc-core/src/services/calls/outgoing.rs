@@ -29,7 +29,7 @@ const DELIVERY_ATTEMPTS: usize = 16;
 
 /// A call that has been encoded, and can no longer fail on account of its arguments.
 pub(crate) struct Prepared {
-    pub(crate) open: Open,
+    pub(crate) open: Box<Open>,
     request: Request,
 }
 
@@ -141,7 +141,7 @@ impl Prepared {
         message.kind = MessageKind(function.clone());
         let (frame, started) = (Frame::current(), node.runtime().now());
         let deadline = deadline_after(started, to.timeout(node));
-        let mut open = Open {
+        let mut open = Box::new(Open {
             node: node.clone(),
             ledger,
             function,
@@ -151,7 +151,7 @@ impl Prepared {
             hooks: Vec::new(),
             _lent: references,
             activity: (class != Class::Quiet).then(|| node.tasks.begin()),
-        };
+        });
         let mut ready = Ok(());
         if let Some(serial) = open.serial() {
             // The inherited deadline only informs the callee. It takes effect when the request that
@@ -163,7 +163,7 @@ impl Prepared {
         }
         if let Err(error) = ready.and_then(|()| node.limits.check(&message)) {
             let error = open.blame(error);
-            drop(open.run_hooks(Err(error.clone())));
+            open.run_hooks(&mut Err(error.clone()));
             return Err(error);
         }
         message.buffers.iter_mut().for_each(|buffer| buffer.clear_tag());
@@ -188,8 +188,8 @@ impl Prepared {
         let node = open.node.clone();
         let completion = Completion::new(move |outcome| {
             open.bytes_received = outcome.as_ref().map_or(0, content_size);
-            let outcome = outcome.map_err(|error| open.blame(error));
-            let outcome = open.run_hooks(outcome);
+            let mut outcome = outcome.map_err(|error| open.blame(error));
+            open.run_hooks(&mut outcome);
             // Only a user's destructor can panic here, and it must not take the link along.
             drop(guarded(move || finish(&open, outcome)));
         });
@@ -225,14 +225,13 @@ impl Open {
         Ok(())
     }
 
-    fn run_hooks(&mut self, mut outcome: Result<Message>) -> Result<Message> {
+    fn run_hooks(&mut self, outcome: &mut Result<Message>) {
         for hook in std::mem::take(&mut self.hooks) {
             let verdict = guarded(|| hook(outcome.as_mut().map_err(|error| &*error)));
-            if let (Ok(_), Err(error) | Ok(Err(error))) = (&outcome, verdict) {
-                outcome = Err(self.blame(error.with_may_have_run(true)));
+            if let (Ok(_), Err(error) | Ok(Err(error))) = (&*outcome, verdict) {
+                *outcome = Err(self.blame(error.with_may_have_run(true)));
             }
         }
-        outcome
     }
 
     pub(crate) fn tally(&self, failed: bool) {

@@ -25,13 +25,18 @@ pub(crate) type ReadFn<T> = fn(&[u8]) -> Result<T>;
 
 thread_local! {
     /// serde has no way to hand a context down, so it waits here while one value is being coded.
-    static TABLE: RefCell<Option<Table>> = const { RefCell::new(None) };
+    static CODING: RefCell<Option<Coding>> = const { RefCell::new(None) };
+}
+
+struct Coding {
+    /// Absent where references are not allowed.
+    node: Option<Arc<Node>>,
+    /// Made when it is first needed, which for many small values is never.
+    table: Option<Box<Table>>,
 }
 
 #[derive(Default)]
 struct Table {
-    /// Absent where references are not allowed.
-    node: Option<Arc<Node>>,
     attached: Vec<Buffer>,
     index_by_identity: FxHashMap<u64, u32>,
     received: Vec<Received>,
@@ -88,44 +93,60 @@ pub(crate) fn read<T: Wire<M>, M>(mut payload: &[u8]) -> Result<T> {
     Err(Error::new(ErrorKind::Decode, message))
 }
 
+#[inline]
 pub(crate) fn encode(
     node: Option<&Arc<Node>>,
     write: impl FnOnce(&mut Vec<u8>) -> Result<()>,
 ) -> Result<Coded<Message>> {
     let mut payload = Vec::with_capacity(64);
-    let table = Table { node: node.cloned(), ..Table::default() };
-    let ((), table) = with_table(table, || write(&mut payload))?;
-    let value = Message { payload, buffers: table.attached, ..Message::default() };
-    Ok(Coded { value, references: table.references })
+    let ((), table) = with_table(node, None, || write(&mut payload))?;
+    let (buffers, references) =
+        table.map(|table| (table.attached, table.references)).unwrap_or_default();
+    Ok(Coded { value: Message { payload, buffers, ..Message::default() }, references })
 }
 
+#[inline]
 pub(crate) fn decode<T>(
     node: Option<&Arc<Node>>,
     read: ReadFn<T>,
     message: Message,
 ) -> Result<Coded<T>> {
-    let received = message.buffers.into_iter().map(Received::Buffer).collect();
-    let table = Table { node: node.cloned(), received, ..Table::default() };
-    let (value, table) = with_table(table, || read(&message.payload))?;
-    Ok(Coded { value, references: table.references })
+    let Message { payload, buffers, .. } = message;
+    let table = (!buffers.is_empty()).then(|| {
+        let received = buffers.into_iter().map(Received::Buffer).collect();
+        Box::new(Table { received, ..Table::default() })
+    });
+    let (value, table) = with_table(node, table, || read(&payload))?;
+    Ok(Coded { value, references: table.map(|table| table.references).unwrap_or_default() })
 }
 
-fn with_table<T>(table: Table, code: impl FnOnce() -> Result<T>) -> Result<(T, Table)> {
-    let outer = TABLE.replace(Some(table));
+#[inline]
+fn with_table<T>(
+    node: Option<&Arc<Node>>,
+    table: Option<Box<Table>>,
+    code: impl FnOnce() -> Result<T>,
+) -> Result<(T, Option<Box<Table>>)> {
+    let outer = swap_coding(Some(Coding { node: node.cloned(), table }));
     let outcome = guarded(code).and_then(|outcome| outcome);
-    let mut table = TABLE.replace(outer).unwrap_or_default();
+    let table = swap_coding(outer).and_then(|coding| coding.table);
     match outcome {
         Ok(value) => Ok((value, table)),
         Err(error) => {
             let is_cause = |cause: &Error| error.message().contains(&cause.to_string());
-            Err(table.cause.take().filter(is_cause).unwrap_or(error))
+            Err(table.and_then(|table| table.cause).filter(is_cause).unwrap_or(error))
         }
     }
 }
 
+fn swap_coding(coding: Option<Coding>) -> Option<Coding> {
+    CODING.replace(coding)
+}
+
 /// Users' code never runs inside `use_table`, since it may code another value in turn.
 fn table<T>(use_table: impl FnOnce(&mut Table) -> T) -> Result<T> {
-    TABLE.with_borrow_mut(|table| table.as_mut().map(use_table)).ok_or_else(|| {
+    let used = CODING
+        .with_borrow_mut(|coding| Some(use_table(coding.as_mut()?.table.get_or_insert_default())));
+    used.ok_or_else(|| {
         Error::new(ErrorKind::Encode, "a buffer can only be serialized as part of a call")
     })
 }
@@ -176,7 +197,7 @@ pub fn adopt<T: Clone + 'static>(index: u32, make: impl FnOnce(Buffer) -> Result
 
 /// Notes the reference that `find` gives as part of the value that is being coded.
 pub(crate) fn note_reference(find: impl FnOnce(&Arc<Node>) -> Result<Handle>) -> Result<Handle> {
-    let node = table(|table| table.node.clone()).ok().flatten().ok_or_else(|| {
+    let node = CODING.with_borrow(|coding| coding.as_ref()?.node.clone()).ok_or_else(|| {
         let message = "a reference can only be serialized as an argument or a result of a call, \
                        since its owner could not count any other copy";
         Error::new(ErrorKind::Encode, message)
