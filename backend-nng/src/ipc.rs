@@ -98,14 +98,17 @@ async fn show_in(
     Ok(Box::new(connection))
 }
 
-pub(crate) async fn connect(runtime: &dyn Runtime, path: &str) -> io::Result<Box<dyn Connection>> {
+pub(crate) async fn connect(
+    runtime: &Arc<dyn Runtime>,
+    path: &str,
+) -> io::Result<Box<dyn Connection>> {
     let path = std::path::absolute(path)?;
     UnixAddr::from_pathname(&path)?;
     let mut door = SocketConnection::connect(runtime, &SockAddr::unix(&path)?, |_| Ok(())).await?;
     write_word(&mut door, KNOCK).await?;
     let room = room_path(&path, read_word(&mut door).await?)?;
     // The door has answered, so a room that has gone does not show that nobody listens.
-    let connection = crate::dial(runtime, url(&room))
+    let connection = crate::dial(&**runtime, url(&room))
         .await
         .map_err(|error| io::Error::new(io::ErrorKind::ConnectionReset, error))?;
     // The listener closes the door once it has seen us come in. Closing it first would mean giving up.

@@ -64,7 +64,7 @@ impl Transport for Nng {
     ) -> io::Result<Box<dyn Connection>> {
         match to {
             Endpoint::Ip(address) => dial(&**runtime, format!("tcp://{address}")).await,
-            Endpoint::Local(path) => ipc::connect(&**runtime, path).await,
+            Endpoint::Local(path) => ipc::connect(runtime, path).await,
             _ => Err(unsupported()),
         }
     }

@@ -69,7 +69,7 @@ impl Transport for Tcp {
             socket.set_reuse_address(true)?;
             tune(socket, address)
         };
-        Ok(Box::new(SocketConnection::connect(&**runtime, &address.into(), prepare).await?))
+        Ok(Box::new(SocketConnection::connect(runtime, &address.into(), prepare).await?))
     }
 }
 

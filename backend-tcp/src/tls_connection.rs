@@ -131,6 +131,10 @@ impl Connection for TlsConnection {
         self.poll_plaintext(None, into)
     }
 
+    fn stop_watching(&mut self) {
+        self.tcp.stop_watching();
+    }
+
     // No `close_notify`: left unread, it would make the peer's own close a reset, which loses data.
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_handshake(Some(cx.waker())))?;

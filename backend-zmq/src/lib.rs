@@ -97,7 +97,7 @@ impl Transport for Zmq {
             Ok(connection) => Ok(Box::new(connection)),
             Err(error) => {
                 // libzmq does not say why, and only a refusal may be taken for the peer's death.
-                SocketConnection::connect(&**runtime, &url.address, |_| Ok(())).await?;
+                SocketConnection::connect(runtime, &url.address, |_| Ok(())).await?;
                 Err(error)
             }
         }

@@ -51,7 +51,7 @@ pub(crate) async fn connect(
     user: libc::uid_t,
 ) -> io::Result<Box<dyn Connection>> {
     let address = socket_address(to)?;
-    let dial = || SocketConnection::connect(&**runtime, &address, |_| Ok(()));
+    let dial = || SocketConnection::connect(runtime, &address, |_| Ok(()));
     let socket = when_there_is_room(&**runtime, dial).await?;
     check_peer(&socket, user)?;
     let file = file::create()?;

@@ -57,7 +57,7 @@ impl Rig {
     /// A bare socket, for the test to play the dialler with, and the real end that accepted it.
     fn dial_by_hand(&self) -> (SocketConnection, Box<dyn Connection>) {
         let (mut listener, address) = (self.listen(), socket_address(&self.at).unwrap());
-        let socket = self.wait(SocketConnection::connect(&*self.runtime, &address, |_| Ok(())));
+        let socket = self.wait(SocketConnection::connect(&self.runtime, &address, |_| Ok(())));
         (socket.unwrap(), self.accept(&mut *listener))
     }
 }

@@ -30,6 +30,9 @@ fn converse(rig: &Rig, [mut one, mut other]: [End; 2]) -> Outcome {
     let (turns, bulk) = (rig.size(300, 50_000), noise(16 << 20));
     let talk = |end: &mut End, starts: bool| {
         for turn in 0..turns {
+            if turn % 3 == 0 {
+                end.connection.stop_watching();
+            }
             if (turn % 2 == 0) == starts { end.send(b"turn") } else { end.expect(b"turn") }?;
         }
         exchange(end, &bulk)?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::io::{self, IoSlice, Read};
 use std::net::Shutdown;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use socket2::{SockAddr, Socket, Type};
@@ -24,23 +24,34 @@ const SEND_FLAGS: i32 = 0;
 
 /// A connected TCP or Unix socket that keeps the [`Transport`](super::Transport) rules.
 pub struct SocketConnection {
-    readiness: Box<dyn Readiness>,
+    /// Absent while the socket is being polled. Else each packet would wake one of the runtime's threads.
+    readiness: OnceLock<Box<dyn Readiness>>,
+    runtime: Arc<dyn Runtime>,
     socket: Arc<Socket>,
 }
 
 impl SocketConnection {
     /// Takes over a socket that is connected or connecting, and makes it non-blocking.
-    pub fn new(runtime: &dyn Runtime, socket: Socket) -> io::Result<Self> {
+    pub fn new(runtime: &Arc<dyn Runtime>, socket: Socket) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let socket = Arc::new(socket);
-        Ok(Self { readiness: runtime.watch(socket.clone())?, socket })
+        let readiness = runtime.watch(socket.clone())?.into();
+        Ok(Self { readiness, runtime: runtime.clone(), socket })
+    }
+
+    fn readiness(&self) -> io::Result<&dyn Readiness> {
+        if let Some(readiness) = self.readiness.get() {
+            return Ok(&**readiness);
+        }
+        let readiness = self.runtime.watch(self.socket.clone())?;
+        Ok(&**self.readiness.get_or_init(|| readiness))
     }
 
     /// Connects a new stream socket to `address`, after `prepare` has set its options.
     ///
     /// Dropping the future closes the socket.
     pub async fn connect(
-        runtime: &dyn Runtime,
+        runtime: &Arc<dyn Runtime>,
         address: &SockAddr,
         prepare: impl FnOnce(&Socket) -> io::Result<()>,
     ) -> io::Result<Self> {
@@ -79,7 +90,7 @@ impl SocketConnection {
     ) -> Poll<io::Result<T>> {
         loop {
             match attempt(|| read(&self.socket)) {
-                Poll::Pending => ready!(self.readiness.poll_readable(cx))?,
+                Poll::Pending => ready!(self.readiness()?.poll_readable(cx))?,
                 done => return done,
             }
         }
@@ -93,7 +104,7 @@ impl SocketConnection {
     ) -> Poll<io::Result<T>> {
         loop {
             match attempt(|| write(&self.socket)) {
-                Poll::Pending => ready!(self.readiness.poll_writable(cx))?,
+                Poll::Pending => ready!(self.readiness()?.poll_writable(cx))?,
                 done => return done,
             }
         }
@@ -130,6 +141,10 @@ impl Connection for SocketConnection {
         attempt(|| (&*self.socket).read(into))
     }
 
+    fn stop_watching(&mut self) {
+        self.readiness.take();
+    }
+
     fn poll_close(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(self.socket.shutdown(Shutdown::Write))
     }
@@ -153,7 +168,6 @@ type Adopt = Box<dyn FnMut(SocketConnection) -> io::Result<Box<dyn Connection>> 
 /// A listening TCP or Unix socket that keeps the [`Transport`](super::Transport) rules.
 pub struct SocketListener {
     listening: SocketConnection,
-    runtime: Arc<dyn Runtime>,
     endpoint: Endpoint,
     adopt: Adopt,
 }
@@ -168,8 +182,8 @@ impl SocketListener {
         adopt: impl FnMut(SocketConnection) -> io::Result<Box<dyn Connection>> + Send + 'static,
     ) -> io::Result<Self> {
         socket.listen(BACKLOG)?;
-        let listening = SocketConnection::new(&**runtime, socket)?;
-        Ok(Self { listening, runtime: runtime.clone(), endpoint, adopt: Box::new(adopt) })
+        let listening = SocketConnection::new(runtime, socket)?;
+        Ok(Self { listening, endpoint, adopt: Box::new(adopt) })
     }
 }
 
@@ -181,7 +195,7 @@ impl Listener for SocketListener {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Box<dyn Connection>>> {
         loop {
             let (socket, _) = ready!(self.listening.poll_read_with(cx, Socket::accept))?;
-            match SocketConnection::new(&*self.runtime, socket).and_then(&mut self.adopt) {
+            match SocketConnection::new(&self.listening.runtime, socket).and_then(&mut self.adopt) {
                 Ok(connection) => return Poll::Ready(Ok(connection)),
                 Err(error) => tracing::debug!(%error, "closed a connection on accepting it"),
             }

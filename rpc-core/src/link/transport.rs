@@ -108,6 +108,10 @@ pub trait Connection: Send + 'static {
         self.poll_recv(&mut Context::from_waker(Waker::noop()), into)
     }
 
+    /// Hears that no wake-up asked for so far is needed, since the caller polls again before it sleeps.
+    /// Implement it if staying ready to be woken is costly.
+    fn stop_watching(&mut self) {}
+
     /// Ends once all that was sent is certain to arrive. Nothing more is sent, but receiving goes on.
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll_flush(cx)

@@ -43,7 +43,7 @@ impl Transport for Unix {
         to: &Endpoint,
     ) -> io::Result<Box<dyn Connection>> {
         let address = SockAddr::unix(path(to)?)?;
-        Ok(Box::new(SocketConnection::connect(&**runtime, &address, |_| Ok(())).await?))
+        Ok(Box::new(SocketConnection::connect(runtime, &address, |_| Ok(())).await?))
     }
 }
 

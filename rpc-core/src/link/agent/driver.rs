@@ -69,6 +69,9 @@ impl Future for Driver {
                 this.polling.await_reply(this.link.session.lock().awaits_reply());
             }
             let keep_polling = this.polling.advance(now, turn.needs_another_turn, has_written);
+            if this.polling.begins_streak(turn.needs_another_turn) {
+                this.link.stop_watching();
+            }
             if turn.handoffs.completed {
                 this.polling.give_way();
             }

@@ -17,10 +17,13 @@ const LONGEST_WITHOUT_YIELD: Duration = Duration::from_micros(30);
 const POLITE_WAITS: u32 = 16;
 /// A reply is sure to come, so it gets so many windows: enough for a small layer's forward pass.
 const WINDOWS_FOR_A_REPLY: u32 = 20;
+/// After so many hits without a pause, being ready to sleep costs more than getting ready again will.
+const HITS_OF_A_STREAK: u32 = 16;
 
 pub(super) struct Polling {
     window: Duration,
     until: Option<Instant>,
+    hits: u32,
     misses: u32,
     skips: u32,
     rests_until: Option<Instant>,
@@ -35,6 +38,7 @@ impl Polling {
         Self {
             window,
             until: None,
+            hits: 0,
             misses: 0,
             skips: 0,
             rests_until: None,
@@ -77,6 +81,12 @@ impl Polling {
         if lost > self.window {
             self.rests_until = Some(to + lost.saturating_mul(REST_FACTOR).min(LONGEST_REST));
         }
+    }
+
+    /// Counts a turn, after [`advance`](Self::advance). It is true once in each long run of polling.
+    pub(super) fn begins_streak(&mut self, has_moved: bool) -> bool {
+        self.hits = if self.is_off() { 0 } else { self.hits.saturating_add(has_moved.into()) };
+        has_moved && self.hits == HITS_OF_A_STREAK
     }
 
     /// Says whether to go on polling.

@@ -85,6 +85,12 @@ impl Link {
         Turn { needs_another_turn: has_moved || has_effects, handoffs }
     }
 
+    /// Only the driver may call this, and only while it is polling.
+    pub(super) fn stop_watching(&self) {
+        self.io.lock().iter_mut().for_each(|io| io.connection.stop_watching());
+        self.release_connection_if_closed();
+    }
+
     /// Says whether all that was queued has been written. Errors are left for the driver to meet.
     pub(super) fn try_write(&self) -> bool {
         let written = self.io.try_lock().and_then(|mut io| self.write(io.as_mut()?).ok());

@@ -37,18 +37,22 @@ impl MeetingPoint for AgentStore {
 
     async fn announce(&self, runtime: &Arc<dyn Runtime>, address: &Address) -> Result<()> {
         tracing::info!(%address, "the group meets here");
-        self.exchange(&**runtime, Some(address)).await.map(drop)
+        self.exchange(runtime, Some(address)).await.map(drop)
     }
 
     async fn locate(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
-        self.exchange(&**runtime, None).await
+        self.exchange(runtime, None).await
     }
 }
 
 impl AgentStore {
     /// Sets the key if there is an `address`, waits until it is set, and reads it.
-    async fn exchange(&self, runtime: &dyn Runtime, address: Option<&Address>) -> Result<Address> {
-        let Endpoint::Ip(store) = self.store.resolve(runtime).await? else {
+    async fn exchange(
+        &self,
+        runtime: &Arc<dyn Runtime>,
+        address: Option<&Address>,
+    ) -> Result<Address> {
+        let Endpoint::Ip(store) = self.store.resolve(&**runtime).await? else {
             return Err(Error::invalid("`MASTER_ADDR` must be a host"));
         };
         let key = string(&self.key);
