@@ -19,6 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(dropping_cancels_the_whole_chain, "CALL-25"),
             case!(timeout_cancels_the_whole_chain, "CALL-25"),
             case!(inner_call_gets_the_earlier_deadline, "CALL-25"),
+            case!(blocking_wait_ends_with_its_request_unless_detached, "CALL-25"),
             case!(async_handlers_in_every_shape, "CALL-26"),
             case!(waiting_handlers_hold_no_thread, "CALL-26"),
             case!(server_averages_in_rounds, "CALL-27"),
@@ -142,6 +143,56 @@ async fn inner_call_gets_the_earlier_deadline(rig: &Rig) -> Outcome {
         assert!(left.is_some_and(|left| (AMPLE / 2..=AMPLE).contains(&left)), "{left:?}");
     }
     assert_eq!(a.call("b".without_timeout(), TIME_LEFT, vec![None]).await?, None);
+    Ok(())
+}
+
+async fn blocking_wait_ends_with_its_request_unless_detached(rig: &Rig) -> Outcome {
+    /// Calls `WAIT`, detached or not, and never ends.
+    const PARENT: RemoteFn<bool, ()> = RemoteFn::new("parent");
+    const WAIT: RemoteFn<(), ()> = RemoteFn::new("wait");
+    for detached in [false, true] {
+        let (waits, outcomes) = (Counter::new(), Arc::new(Mutex::new(Vec::new())));
+        let (probe, [a, b, c]) = probed_with(rig, |builder| {
+            let (waits, outcomes) = (waits.clone(), outcomes.clone());
+            builder
+                .serve(PARENT, |cx, detached| async move {
+                    let call = cx.worker().call("c", WAIT, ());
+                    if detached {
+                        call.detach()
+                    } else {
+                        call.await?
+                    }
+                    std::future::pending().await
+                })
+                .serve_blocking(WAIT, move |cx, ()| {
+                    let held = cx.worker().call("a", HOLD, 1);
+                    waits.add();
+                    let outcome = held.wait().map_err(|error| error.kind());
+                    outcomes.lock().push(outcome);
+                    Ok(())
+                })
+        })
+        .await?;
+        for timeout in growing_timeouts() {
+            let parent = a.call("b".within(timeout), PARENT, detached).await;
+            fails_with(parent, ErrorKind::Timeout, &[]);
+            // Each worker counts the time from when the request reached it.
+            a.sleep(timeout).await;
+            if waits.get() > 0 {
+                break;
+            }
+        }
+        if detached {
+            probe.gate.open();
+        }
+        sync_all(&[a, b, c]).await?;
+        let (expected, outcomes) =
+            (detached.then_some(1).ok_or(ErrorKind::Timeout), outcomes.lock());
+        assert!(
+            !outcomes.is_empty() && outcomes.iter().all(|one| *one == expected),
+            "{outcomes:?}"
+        );
+    }
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use futures_util::future::{FutureExt, Shared};
+use futures_util::future::{Either, FutureExt, Shared, select};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use parking_lot::Mutex;
 
@@ -17,7 +17,7 @@ use super::agent::Canceller;
 use super::error::{Error, ErrorKind, Failure, Result};
 use super::pool::Pool;
 use super::scope::Frame;
-use super::tasks::Tasks;
+use super::tasks::{self, Tasks};
 
 /// How long a blocked thread keeps checking before it sleeps: about what waking it would cost.
 const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(40);
@@ -61,8 +61,20 @@ impl<T> RpcFuture<T> {
     ///
     /// A blocking handler gives up its place in the pool meanwhile, and waits no longer than its own
     /// caller does. Async code must await instead: in an async handler or task this is an error.
-    pub fn wait(self) -> Result<T> {
-        try_block_on(self)
+    pub fn wait(mut self) -> Result<T> {
+        let frame = Frame::current();
+        if frame.on_executor {
+            return Err(Error::would_stall_executor());
+        }
+        block_until(frame.deadline, &mut self).unwrap_or_else(|| {
+            // The deadline may be that of a parent from which the request has been detached.
+            if let Either::Left((outcome, _)) = block_on(select(self, pin!(tasks::job_cancelled())))
+            {
+                return outcome;
+            }
+            let message = "timed out: the request that was waiting for this reached its deadline";
+            Err(Error::new(ErrorKind::Timeout, message).with_may_have_run(true))
+        })
     }
 }
 
@@ -182,17 +194,9 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     }
 }
 
-/// [`block_on`] for work that can fail, by the rules of [`RpcFuture::wait`]: it is an error in an async
-/// handler or task, and a blocking handler waits no longer than its caller does.
+/// [`block_on`] for work that can fail. In an async handler or task it is an error, and nothing runs.
 pub fn try_block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    let frame = Frame::current();
-    if frame.on_executor {
-        return Err(Error::would_stall_executor());
-    }
-    block_until(frame.deadline, future).unwrap_or_else(|| {
-        let message = "timed out: the request that was waiting for this reached its deadline";
-        Err(Error::new(ErrorKind::Timeout, message).with_may_have_run(true))
-    })
+    if Frame::current().on_executor { Err(Error::would_stall_executor()) } else { block_on(future) }
 }
 
 fn block_until<T>(deadline: Option<Instant>, future: impl Future<Output = T>) -> Option<T> {

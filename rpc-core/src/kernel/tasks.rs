@@ -1,5 +1,6 @@
 //! Runs a worker's background work, and counts all its work so that `sync` can tell when it has ended.
 
+use std::cell::RefCell;
 use std::future::Future;
 use std::pin::pin;
 use std::sync::Arc;
@@ -15,11 +16,24 @@ use super::agent::Canceller;
 use super::error::{Error, Result};
 use super::future::{Promise, RpcFuture, oneshot};
 use super::identity::WorkerInfo;
+use super::latch::Latch;
 use super::pool::Pool;
 use super::runtime::Runtime;
 use super::scope::{Ambients, Frame, Scope, guarded};
 
 type Capture = Box<dyn Fn() -> Ambients + Send + Sync>;
+
+thread_local! {
+    /// Set when the blocking job that this thread runs, or last ran, is given up.
+    static JOB_CANCELLED: RefCell<Option<Arc<Latch<()>>>> = const { RefCell::new(None) };
+}
+
+/// Ends when nobody waits any more for this thread's blocking job, or at once if it has none.
+pub(super) async fn job_cancelled() {
+    if let Some(cancelled) = JOB_CANCELLED.with_borrow(Clone::clone) {
+        cancelled.wait().await;
+    }
+}
 
 pub(crate) struct Tasks {
     pub(crate) runtime: Arc<dyn Runtime>,
@@ -186,7 +200,7 @@ impl Tasks {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> RpcFuture<T> {
         scope.frame.on_executor = false;
-        let cancelled = Arc::new(AtomicBool::new(false));
+        let cancelled = Arc::new(Latch::default());
         let (promise, receiver) = oneshot();
         let task = Task { work, promise, _listed: None, activity: self.begin() };
         let skip = cancelled.clone();
@@ -194,16 +208,17 @@ impl Tasks {
             // Only a user's destructor can panic out here, and it must not take the thread along.
             let _ = guarded(move || {
                 let task = task;
-                if skip.load(SeqCst) {
+                if skip.get().is_some() {
                     return;
                 }
+                JOB_CANCELLED.set(Some(skip));
                 let turn = turn.and_then(|()| task.activity.tasks.check_running());
                 let outcome = turn.and_then(|()| scope.enter(task.work)?);
                 drop(scope);
                 task.promise.complete(outcome);
             });
         }));
-        RpcFuture::new(self, receiver, Canceller::new(move || cancelled.store(true, SeqCst)))
+        RpcFuture::new(self, receiver, Canceller::new(move || _ = cancelled.set(())))
     }
 
     /// Drops every async task, and refuses new work. Says whether this was the first call.

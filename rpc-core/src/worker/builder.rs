@@ -168,8 +168,8 @@ impl Builder {
         self
     }
 
-    /// How long a link polls for more traffic before it sleeps, yielding the core as it does. While
-    /// a reply is due it polls twenty times as long, and while polling does not pay, less often. The
+    /// How long a link polls for more traffic before it sleeps, yielding the core as it does. After
+    /// a call it polls up to twenty times as long for the reply, and while polling does not pay, less often. The
     /// default is 100 µs, and zero turns it off.
     pub fn polling(mut self, duration: Duration) -> Self {
         self.polling = duration;

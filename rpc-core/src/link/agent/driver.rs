@@ -16,12 +16,21 @@ pub(super) struct Driver {
     link: Arc<Link>,
     timer: Option<(Instant, BoxFuture<'static, ()>)>,
     polling: Polling,
+    latest_call: Option<u64>,
 }
 
 impl Driver {
     pub(super) fn new(link: Arc<Link>) -> Self {
         let polling = Polling::new(link.hub.config.polling);
-        Self { link, timer: None, polling }
+        Self { link, timer: None, polling, latest_call: None }
+    }
+
+    fn note_new_call(&mut self, now: Instant) {
+        let latest = self.link.session.lock().latest_open_call();
+        if latest > self.latest_call {
+            self.latest_call = latest;
+            self.polling.has_called(now);
+        }
     }
 
     /// One timer serves all calls. It is moved only to an earlier time, or after it has fired.
@@ -65,8 +74,11 @@ impl Future for Driver {
             let now = this.link.hub.runtime().now();
             let has_written =
                 this.link.has_written.load(SeqCst) && this.link.has_written.swap(false, SeqCst);
-            if has_written || turn.needs_another_turn {
-                this.polling.await_reply(this.link.session.lock().awaits_reply());
+            if turn.handoffs.completed {
+                this.polling.has_completed(now);
+            }
+            if has_written {
+                this.note_new_call(now);
             }
             let keep_polling = this.polling.advance(now, turn.needs_another_turn, has_written);
             if this.polling.begins_streak(turn.needs_another_turn) {

@@ -266,12 +266,15 @@ impl Link {
             pulse.since_rescue = if was_driven { rescue_interval } else { Duration::ZERO };
         }
         drop(pulse);
-        self.expire(self.hub.runtime().now());
-        let needs_driver = match (rescue, was_driven) {
-            (true, false) => self.pump(Reading::Rescue).needs_another_turn,
-            (true, true) => !self.try_write(),
-            (false, _) => false,
+        // No call is to time out while its reply lies unread.
+        let now = self.hub.runtime().now();
+        let is_due = self.session.lock().first_deadline().is_some_and(|deadline| deadline <= now);
+        let needs_driver = if is_due || (rescue && !was_driven) {
+            self.pump(Reading::Rescue).needs_another_turn
+        } else {
+            rescue && !self.try_write()
         };
+        self.expire(now);
         if needs_driver {
             self.waker.wake_by_ref();
         }

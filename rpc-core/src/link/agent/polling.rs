@@ -20,17 +20,43 @@ const WINDOWS_FOR_A_REPLY: u32 = 20;
 /// After so many hits without a pause, being ready to sleep costs more than getting ready again will.
 const HITS_OF_A_STREAK: u32 = 16;
 
+/// Skips more and more waits while polling for them misses.
+#[derive(Default)]
+struct Record {
+    misses: u32,
+    skips: u32,
+}
+
+impl Record {
+    fn hit(&mut self) {
+        *self = Self::default();
+    }
+
+    fn miss(&mut self) {
+        self.misses = self.misses.saturating_add(1);
+        let period = 2u32.saturating_pow(self.misses.saturating_sub(FREE_MISSES));
+        self.skips = (period - 1).min(MOST_SKIPPED);
+    }
+
+    fn allows_wait(&mut self) -> bool {
+        let skips = self.skips;
+        self.skips = skips.saturating_sub(1);
+        skips == 0
+    }
+}
+
 pub(super) struct Polling {
     window: Duration,
     until: Option<Instant>,
+    traffic: Record,
+    /// Until when to poll for a reply to the latest call.
+    reply_due: Option<Instant>,
+    replies: Record,
     hits: u32,
-    misses: u32,
-    skips: u32,
     rests_until: Option<Instant>,
     keeps_core_until: Option<Instant>,
     kept_core_in_vain: bool,
     polite_waits: u32,
-    awaits_reply: bool,
 }
 
 impl Polling {
@@ -38,14 +64,14 @@ impl Polling {
         Self {
             window,
             until: None,
+            traffic: Record::default(),
+            reply_due: None,
+            replies: Record::default(),
             hits: 0,
-            misses: 0,
-            skips: 0,
             rests_until: None,
             keeps_core_until: None,
             kept_core_in_vain: false,
             polite_waits: 0,
-            awaits_reply: false,
         }
     }
 
@@ -64,9 +90,26 @@ impl Polling {
         self.keeps_core_until.is_some()
     }
 
-    /// Says whether the wait that is about to begin is for a reply.
-    pub(super) fn await_reply(&mut self, awaits_reply: bool) {
-        self.awaits_reply = awaits_reply;
+    /// Notes a new call, before [`advance`](Self::advance).
+    pub(super) fn has_called(&mut self, now: Instant) {
+        self.count_late_reply(now);
+        if !self.window.is_zero() && self.replies.allows_wait() {
+            self.reply_due = Some(now + self.window * WINDOWS_FOR_A_REPLY);
+        }
+    }
+
+    /// Notes that a call has ended, before [`has_called`](Self::has_called).
+    pub(super) fn has_completed(&mut self, now: Instant) {
+        self.count_late_reply(now);
+        if self.reply_due.take().is_some() {
+            self.replies.hit();
+        }
+    }
+
+    fn count_late_reply(&mut self, now: Instant) {
+        if self.reply_due.take_if(|due| now >= *due).is_some() {
+            self.replies.miss();
+        }
     }
 
     /// A caller has been woken, and may be waiting for this thread.
@@ -92,7 +135,7 @@ impl Polling {
     /// Says whether to go on polling.
     pub(super) fn advance(&mut self, now: Instant, has_moved: bool, has_written: bool) -> bool {
         self.rests_until.take_if(|end| now >= *end);
-        let window = self.window * if self.awaits_reply { WINDOWS_FOR_A_REPLY } else { 1 };
+        self.count_late_reply(now);
         if has_moved && !has_written && self.keeps_core_until.is_some() {
             self.kept_core_in_vain = false;
         }
@@ -100,27 +143,22 @@ impl Polling {
             self.keeps_core_until = (self.polite_waits == 0).then(|| now + LONGEST_WITHOUT_YIELD);
             self.polite_waits = self.polite_waits.saturating_sub(1);
         }
+        let end = (now + self.window).max(self.reply_due.unwrap_or(now));
         match self.until {
             _ if self.rests_until.is_some() => self.until = None,
             Some(until) if has_moved || has_written => {
                 if has_moved && now <= until {
-                    self.misses = 0;
+                    self.traffic.hit();
                 }
-                self.until = Some(now + window);
+                self.until = Some(end);
             }
             Some(until) if now >= until => {
                 self.until = None;
-                self.misses = self.misses.saturating_add(1);
-                self.skips = 2u32
-                    .saturating_pow(self.misses.saturating_sub(FREE_MISSES))
-                    .min(MOST_SKIPPED + 1)
-                    - 1;
+                self.traffic.miss();
             }
             None if (has_moved || has_written) && !self.window.is_zero() => {
-                match self.skips.checked_sub(1) {
-                    Some(left) => self.skips = left,
-                    None => self.until = Some(now + window),
-                }
+                let pays = self.reply_due.is_some() || self.traffic.allows_wait();
+                self.until = pays.then_some(end);
             }
             _ => {}
         }
@@ -133,9 +171,8 @@ mod tests {
     use super::*;
 
     /// How many of 1,000 waits are polled, when what is waited for always takes `delay`.
-    fn polled_waits(window: Duration, delay: Duration, for_a_reply: bool) -> usize {
+    fn polled_waits(window: Duration, delay: Duration) -> usize {
         let (mut polling, mut now) = (Polling::new(window), Instant::now());
-        polling.await_reply(for_a_reply);
         let wait = |_: &u32| {
             let polled = polling.advance(now, true, false);
             now += delay;
@@ -148,11 +185,43 @@ mod tests {
     #[test]
     fn polling_goes_on_while_it_pays_and_backs_off_when_it_does_not() {
         let window = Duration::from_micros(100);
-        assert_eq!(polled_waits(window, window / 2, false), 1000);
-        assert!((1..30).contains(&polled_waits(window, window * 2, false)));
-        assert_eq!(polled_waits(window, window * 2, true), 1000);
-        assert!((1..30).contains(&polled_waits(window, window * WINDOWS_FOR_A_REPLY, true)));
-        assert_eq!(polled_waits(Duration::ZERO, window, true), 0);
+        assert_eq!(polled_waits(window, window / 2), 1000);
+        assert!((1..30).contains(&polled_waits(window, window * 2)));
+        assert_eq!(polled_waits(Duration::ZERO, window), 0);
+    }
+
+    /// How many of 1,000 calls are polled for beyond the window. Other traffic follows each at once.
+    fn polled_calls(window: Duration, delay: Duration) -> usize {
+        let (mut polling, mut now) = (Polling::new(window), Instant::now());
+        let call = |_: &u32| {
+            polling.has_called(now);
+            polling.advance(now, false, true);
+            polling.advance(now, true, false);
+            let polled = polling.advance(now + window * 2, false, false);
+            now += delay;
+            polling.has_completed(now);
+            polling.advance(now, true, false);
+            polled
+        };
+        (0..1000).filter(call).count()
+    }
+
+    #[test]
+    fn a_reply_is_polled_for_longer_unless_replies_come_too_late() {
+        let window = Duration::from_micros(100);
+        assert_eq!(polled_calls(window, window * (WINDOWS_FOR_A_REPLY - 1)), 1000);
+        assert!((1..30).contains(&polled_calls(window, window * (WINDOWS_FOR_A_REPLY + 1))));
+        assert_eq!(polled_calls(Duration::ZERO, window), 0);
+    }
+
+    #[test]
+    fn a_call_that_stays_open_lengthens_no_later_wait() {
+        let (window, start) = (Duration::from_micros(100), Instant::now());
+        let mut polling = Polling::new(window);
+        polling.has_called(start);
+        let later = start + window * WINDOWS_FOR_A_REPLY;
+        assert!(polling.advance(later, true, false));
+        assert!(!polling.advance(later + window, false, false));
     }
 
     #[test]

@@ -62,13 +62,15 @@ impl Arrival {
         if !description.rest.is_empty() {
             return Err("a large message has content in its description");
         }
-        let payload = (Width::One, description.payload_length);
+        let message = empty_message(&description, limits);
+        let layout =
+            [(Width::One, description.payload_length)].into_iter().chain(description.buffers());
         Ok(Self {
             header,
             cost: frame::cost(description.content_length.saturating_add(body.len())),
             remaining: description.content_length,
-            message: empty_message(&description, limits),
-            layout: [payload].into_iter().chain(description.buffers()).collect(),
+            layout: if message.is_ok() { layout.collect() } else { Vec::new() },
+            message,
             parts: Vec::new(),
             filled: 0,
         })
@@ -79,8 +81,13 @@ impl Arrival {
         self.message.as_ref().ok()?;
         while self.filled == self.length_of_last_part() {
             let (width, length) = *self.layout.get(self.parts.len())?;
-            let part = Buffer::reserved(length, width).map_err(|error| self.message = Err(error));
-            self.parts.push(part.ok()?);
+            match Buffer::reserved(length, width) {
+                Ok(part) => self.parts.push(part),
+                Err(error) => {
+                    (self.message, self.parts) = (Err(error), Vec::new());
+                    return None;
+                }
+            }
             self.filled = 0;
         }
         let end = self.length_of_last_part().min(self.filled + CLEARED_AHEAD_BYTES);

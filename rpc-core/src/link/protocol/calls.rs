@@ -54,6 +54,10 @@ impl Calls {
         self.pending.len()
     }
 
+    pub(super) fn latest_if_open(&self) -> Option<u64> {
+        Some(self.last_id).filter(|id| self.pending.contains_key(id))
+    }
+
     pub(super) fn ids(&self) -> Vec<u64> {
         self.pending.keys().copied().collect()
     }

@@ -88,8 +88,8 @@ impl Session {
         self.calls.len() + self.serving.len() == 0
     }
 
-    pub(in crate::link) fn awaits_reply(&self) -> bool {
-        self.calls.len() > 0
+    pub(in crate::link) fn latest_open_call(&self) -> Option<u64> {
+        self.calls.latest_if_open()
     }
 
     pub(in crate::link) fn has_output(&self) -> bool {
