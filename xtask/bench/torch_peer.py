@@ -254,7 +254,7 @@ def launch(options: Options) -> Sample:
         for split in ("train", "t10k"):
             load(options.data, split)
     fork = multiprocessing.get_context("fork")
-    reports, all_forked = fork.SimpleQueue(), fork.Barrier(size)
+    reports, all_here = fork.SimpleQueue(), fork.Barrier(size)
     # torch's own store would listen on every interface, so it is handed a loopback socket.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -263,7 +263,7 @@ def launch(options: Options) -> Sample:
         warnings.simplefilter("ignore")  # Importing torch turns its deprecation warnings back on.
         # torch remakes its thread pool on first use after a fork, and aborts if two threads do so.
         torch.set_num_threads(1)
-        all_forked.wait()
+        all_here.wait()
         started = time.monotonic()
         if rank == 0:
             _store = torch.distributed.TCPStore(
@@ -279,6 +279,7 @@ def launch(options: Options) -> Sample:
         sample = case(options) if rank == 0 else {}
         rpc.shutdown()
         reports.put((sample, started, time.monotonic()))
+        all_here.wait()  # The others' shutdowns fail if rank 0's store goes first.
 
     workers = [fork.Process(target=worker, args=(rank,)) for rank in range(size)]
     deadline = time.monotonic() + LIMIT_SECONDS
