@@ -7,6 +7,7 @@ mod example;
 use std::fs;
 use std::io::Write;
 use std::path::Path;
+use std::process::Command;
 
 use example::{Ended, Running};
 use flate2::write::GzEncoder;
@@ -139,7 +140,10 @@ fn the_others_name_a_rank_that_is_frozen() {
 #[test]
 fn an_interrupt_leaves_no_process_behind() {
     for interrupt in [kill_process_group, kill_process] {
-        let mut run = start(&["--epochs=10000"]);
+        // A shell's background jobs ignore the signal, and so would whatever they start.
+        let mut command = Command::new("env");
+        command.arg("--default-signal=INT").arg(example::command("train").get_program());
+        let mut run = Running::start(command.arg("--epochs=10000"));
         run.wait_for("epoch 1/");
         interrupt(run.pid(), Signal::INT).unwrap();
         assert!(!run.finish().status.success());
