@@ -168,11 +168,9 @@ fn with_store<T>(answer: &[u8], ask: impl FnOnce(&dyn MeetingPoint) -> T) -> (T,
     let answer = answer.to_vec();
     let serving = thread::spawn(move || {
         let (mut socket, mut heard) = (store.accept().unwrap().0, Vec::new());
-        socket
-            .write_all(&answer)
-            .and_then(|()| socket.shutdown(std::net::Shutdown::Write))
-            .unwrap();
-        // A client that gives up halfway resets the connection.
+        socket.write_all(&answer).unwrap();
+        // A client that gives up halfway resets the connection, before or after either of these.
+        let _ = socket.shutdown(std::net::Shutdown::Write);
         let _ = socket.read_to_end(&mut heard);
         heard
     });
