@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use gradwire_core::{Builder, Destination, ErrorKind, RRef, RemoteFn, Worker, join_all};
+use gradwire_core::{Builder, Destination, ErrorKind, Limits, RRef, RemoteFn, Worker, join_all};
 
 use super::probe::*;
 use crate::harness::{Case, Outcome, Rig, case, fails_with, family};
@@ -19,6 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(remote_call_to_oneself, "REF-4"),
             case!(holder_gets_no_direct_access, "REF-5"),
             case!(owner_is_known_without_asking, "REF-6"),
+            case!(many_dropped_together_are_all_freed, "REF-16"),
             case!(failure_shows_when_the_value_is_used, "REF-17"),
             case!(creation_times_out, "REF-19"),
             case!(fetch_times_out_alone, "REF-20"),
@@ -131,6 +132,35 @@ async fn owner_is_known_without_asking(rig: &Rig) -> Outcome {
     let copies = [on_a, probe.take_kept(), probe.take_kept()];
     assert!(copies.iter().all(|copy| copy.owner() == b.info()) && !copies[0].is_owner());
     assert_eq!(copies.iter().filter(|copy| copy.is_owner()).count(), 1);
+    Ok(())
+}
+
+/// Their releases travel together. Neither the least limit nor a destructor's panic may lose one.
+async fn many_dropped_together_are_all_freed(rig: &Rig) -> Outcome {
+    struct Fragile;
+    impl Drop for Fragile {
+        fn drop(&mut self) {
+            panic!("a destructor panics on purpose");
+        }
+    }
+    const MAKE_FRAGILE: RemoteFn<(), Fragile> = RemoteFn::opaque("make_fragile");
+    let mut limits = Limits::default();
+    limits.message_bytes = 1024;
+    let (probe, [a, b]) = probed_with(rig, |builder| {
+        builder.limits(limits).serve(MAKE_FRAGILE, |_, ()| async { Ok(Fragile) })
+    })
+    .await?;
+    let (fragile, total) = (a.remote("b", MAKE_FRAGILE, ())?, rig.size(200, 20_000));
+    let others = (0..total).map(|_| a.remote("b", MAKE, 0)).collect::<Result<Vec<_>, _>>()?;
+    sync_all(&[&a, &b]).await?;
+    assert_eq!(probe.freed.get(), 0);
+    a.spawn(async move {
+        drop((fragile, others));
+        Ok(())
+    })
+    .await?;
+    sync_all(&[&a, &b]).await?;
+    assert_eq!((probe.freed.get(), count(&b, OWNED)), (total as usize, 0));
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use super::{CLAIM, RELEASE, RefId};
+use super::{CLAIM, RefId, release};
 use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::latch::Latch;
@@ -59,13 +59,8 @@ impl Claim {
         if !self.node.references.let_go(self.serial) || self.node.tasks.check_running().is_err() {
             return;
         }
-        let (node, owner) = (self.node.clone(), self.owner.clone());
         let notice = (self.id, self.serial, self.in_transit.load(SeqCst));
-        self.node.tasks.spawn_chore(async move {
-            if let (Err(error), _) = deliver(&node, &owner, RELEASE, notice).await {
-                tracing::debug!(reference = %notice.0, %error, "could not release a reference");
-            }
-        });
+        release::send(&self.node, &self.owner, notice);
     }
 }
 

@@ -12,6 +12,7 @@
 mod cell;
 mod claim;
 mod handle;
+mod release;
 mod rref;
 mod table;
 mod value;
@@ -36,14 +37,14 @@ use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::Message;
 use crate::kernel::runtime::BoxFuture;
+use crate::kernel::scope::guarded;
 
 const FETCH: &str = "gradwire.ref.fetch";
 /// Answered once the value exists.
 const CREATED: RemoteFn<Handle, ()> = RemoteFn::new("gradwire.ref.created");
 /// The reference, and the serial of the caller's copy.
 const CLAIM: RemoteFn<(RefId, u64), ()> = RemoteFn::new("gradwire.ref.claim").control();
-/// The same, and whether the claim may still be on its way.
-const RELEASE: RemoteFn<(RefId, u64, bool), ()> = RemoteFn::new("gradwire.ref.release").control();
+const RELEASE: RemoteFn<Vec<release::Notice>, ()> = RemoteFn::new("gradwire.ref.release").control();
 /// Answered once the callee's call of that serial to the caller has ended, and its claims are confirmed.
 const SETTLED: RemoteFn<u64, ()> = RemoteFn::new("gradwire.ref.settled").control();
 
@@ -56,12 +57,12 @@ pub(crate) fn serve(functions: &mut Functions) {
         node.references.claim(&cell::find(node, id), &holder, serial);
         Ok(())
     });
-    functions.add(RELEASE, |call, (id, serial, may_follow)| async move {
-        call.node().references.release(
-            id,
-            RefId::new(call.caller().incarnation(), serial),
-            may_follow,
-        );
+    functions.add(RELEASE, |call, notices| async move {
+        for (id, serial, claim_may_follow) in notices {
+            let copy = RefId::new(call.caller().incarnation(), serial);
+            // A value's destructor that panics must not keep the later ones from being freed.
+            drop(guarded(|| call.node().references.release(id, copy, claim_may_follow)));
+        }
         Ok(())
     });
     functions.add(SETTLED, |call, serial| async move {

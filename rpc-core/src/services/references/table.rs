@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cell::Cell;
 use super::claim::Claim;
+use super::release::Unsent;
 use crate::kernel::identity::Incarnation;
 use crate::services::ledger::Ledger;
 
@@ -62,6 +63,7 @@ pub(crate) struct References {
     serials: AtomicU64,
     owned: Mutex<Owned>,
     held: Mutex<FxHashMap<u64, Weak<Claim>>>,
+    pub(super) unsent: Unsent,
 }
 
 #[derive(Default)]
