@@ -8,8 +8,9 @@ macro_rules! pages {
             mod $page {}
         )*
 
+        // The page on backends uses the suite, so `conformance/matrix` compiles its code.
         #[cfg(test)]
-        const PAGES: &[&str] = &[$($path),*];
+        const PAGES: &[&str] = &["docs/backends.md", $($path),*];
     };
 }
 
@@ -17,7 +18,6 @@ pages! {
     readme = "README.md",
     architecture = "docs/architecture.md",
     autograd = "docs/autograd.md",
-    backends = "docs/backends.md",
     embedding = "docs/embedding.md",
     failures = "docs/failures.md",
     from_pytorch = "docs/from-pytorch.md",

@@ -8,6 +8,9 @@ use crate::tally::Tally;
 use crate::tools::{self, Tool};
 use crate::{Result, shell};
 
+/// The package that has the matrix as a test.
+const RUNNER: &str = "gradwire-matrix";
+
 const BACKENDS: [&str; 7] = ["tcp", "shm", "zmq", "nng", "tls", "zmq-ipc", "nng-ipc"];
 const RUNTIMES: [&str; 3] = ["tokio", "async-std", "smol"];
 
@@ -97,18 +100,9 @@ impl Options {
             return Ok(());
         }
         let filter = if names_a_row { format!("compile_fail::{filter}") } else { filter };
-        // With the facade selected too, the dependencies are those that the pairs are built on.
+        // With the runner selected too, the dependencies are those that the pairs are built on.
         let mut cargo = shell::cargo();
-        cargo.args([
-            "test",
-            "-p",
-            "gradwire",
-            "-p",
-            "gradwire-conformance",
-            "--doc",
-            "--",
-            &filter,
-        ]);
+        cargo.args(["test", "-p", RUNNER, "-p", "gradwire-conformance", "--doc", "--", &filter]);
         tally.test(&mut cargo, |_, _| ())
     }
 
@@ -126,7 +120,7 @@ impl Options {
     fn command(&self, (backend, runtime): (&str, &str), with_once: bool) -> Command {
         let features = format!("{},{runtime},candle", feature(backend));
         let mut cargo = shell::cargo();
-        cargo.args(["test", "-p", "gradwire", "--test", "conformance", "--no-default-features"]);
+        cargo.args(["test", "-p", RUNNER, "--test", "conformance", "--no-default-features"]);
         cargo.args(["--features", &features, "--"]).args(&self.filter);
         cargo.args(self.full.then_some("--full"));
         let built = |other: &&str| {

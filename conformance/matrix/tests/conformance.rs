@@ -14,14 +14,14 @@ fn main() -> ExitCode {
 fn backends() -> Vec<Subject> {
     vec![
         #[cfg(feature = "tcp")]
-        Subject::transport("tcp", gradwire_tcp::Tcp::new),
+        Subject::transport("tcp", gradwire::tcp::Tcp::new),
         #[cfg(feature = "shm")]
-        Subject::transport("shm", gradwire_shm::Shm::new)
+        Subject::transport("shm", gradwire::shm::Shm::new)
             .meeting_at(gradwire_conformance::Place::Name),
         #[cfg(feature = "zmq")]
-        Subject::transport("zmq", gradwire_zmq::Zmq::new),
+        Subject::transport("zmq", gradwire::zmq::Zmq::new),
         #[cfg(feature = "nng")]
-        Subject::transport("nng", gradwire_nng::Nng::new),
+        Subject::transport("nng", gradwire::nng::Nng::new),
     ]
 }
 
@@ -31,14 +31,14 @@ fn variants() -> Vec<Subject> {
         #[cfg(feature = "tls")]
         Subject::transport("tls", || {
             let certificates =
-                concat!(env!("CARGO_MANIFEST_DIR"), "/backend-tcp/tests/certs/group");
-            gradwire_tcp::Tls::from_dir(certificates).expect("the test certificates can be read")
+                concat!(env!("CARGO_MANIFEST_DIR"), "/../../backend-tcp/tests/certs/group");
+            gradwire::tcp::Tls::from_dir(certificates).expect("the test certificates can be read")
         }),
         #[cfg(feature = "zmq")]
-        Subject::transport("zmq-ipc", gradwire_zmq::Zmq::new)
+        Subject::transport("zmq-ipc", gradwire::zmq::Zmq::new)
             .meeting_at(gradwire_conformance::Place::Path),
         #[cfg(feature = "nng")]
-        Subject::transport("nng-ipc", gradwire_nng::Nng::new)
+        Subject::transport("nng-ipc", gradwire::nng::Nng::new)
             .meeting_at(gradwire_conformance::Place::Path),
     ]
 }
