@@ -5,32 +5,24 @@
 //! gradient in the context, on the worker that has the parameter.
 //!
 //! The tensor library sits behind [`Engine`]. The feature `candle` adds the engine for candle.
+//!
+//! This crate only re-exports `gradwire-autograd-core` and, with that feature, `gradwire-candle`.
 
+#[doc(inline)]
+pub use gradwire_autograd_core::{
+    Context, ContextId, Engine, Graph, Parameter, Report, Saved, Updates, engine, install, tensor,
+};
 #[cfg(feature = "candle")]
-pub mod candle;
-#[cfg(feature = "candle")]
-pub mod checkpoint;
-mod context;
-pub mod engine;
-mod extension;
-#[cfg(feature = "candle")]
-mod float;
-#[cfg(feature = "candle")]
-pub mod nn;
-#[cfg(feature = "candle")]
-pub mod optim;
-mod parameter;
-mod pass;
+#[doc(inline)]
+pub use gradwire_candle::{checkpoint, nn, optim};
 
-pub use context::{Context, ContextId, Report};
-pub use engine::Engine;
-pub use extension::install;
-pub use parameter::{Parameter, Saved, Updates};
-pub use pass::Graph;
-
+/// The engine for candle, and tensor operators that every worker with it serves.
 #[cfg(feature = "candle")]
-mod sealed {
-    pub trait IsWorker {}
-
-    impl IsWorker for gradwire_core::Worker {}
+pub mod candle {
+    #[doc(inline)]
+    pub use gradwire_candle::{
+        Candle, Context, Gradient, OPERATOR, Operand, Operator, Parameter, Rows, WorkerExt,
+        deposit, install,
+    };
+    pub use gradwire_candle::{candle_core, candle_nn};
 }

@@ -24,7 +24,7 @@ pub(crate) struct Fuzzing {
 pub(crate) fn simulate(Seeds { seeds, first }: &Seeds) -> Result {
     let mut cargo = shell::cargo();
     // Optimised, but with the assertions, the overflow checks and the dependencies of a test build.
-    for package in ["gradwire-core", "gradwire-autograd", "gradwire-simulation"] {
+    for package in ["gradwire-core", "gradwire-autograd-core", "gradwire-simulation"] {
         cargo.arg(format!("--config=profile.dev.package.{package}.opt-level=2"));
     }
     cargo.args(["run", "-p", "gradwire-simulation", "--"]);

@@ -1,0 +1,201 @@
+//! A sweep as one call of candle's `backward`.
+//!
+//! Each root is wrapped in a scalar op whose backward gives the root's seed, and the scalars are
+//! joined in order. candle sorts depth first, so it meets them last to first, and finishes what only
+//! the later roots reach before it asks for an earlier seed.
+
+use std::cell::RefCell;
+
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, CustomOp1, Device, Layout, Shape, Storage, Tensor};
+use futures_util::FutureExt;
+use gradwire_autograd_core::engine::{Engine, Sweep, TensorId};
+use gradwire_core::{Error, ErrorKind, Result, block_on};
+use parking_lot::Mutex;
+
+use super::gradient::Gradient;
+use super::stack::on_deep_stack;
+use super::types::Candle;
+use crate::error::error;
+
+/// A graph of fewer operations can be dropped on any thread's own stack.
+const SHALLOW_OPERATIONS: usize = 1024;
+
+struct Active {
+    sweep: Sweep<Candle>,
+    /// candle's errors cannot carry ours, so the cause waits here.
+    failure: Option<Error>,
+}
+
+thread_local! {
+    /// The sweep that candle is running on this thread, since it passes its ops no state.
+    static ACTIVE: RefCell<Option<Active>> = const { RefCell::new(None) };
+}
+
+/// Calls `work` with this thread's sweep. In a program's own `backward` there is none.
+fn with_sweep<T>(work: impl FnOnce(&Sweep<Candle>) -> Result<T>) -> candle_core::Result<Option<T>> {
+    let sweep = ACTIVE.with_borrow(|active| Some(active.as_ref()?.sweep.clone()));
+    sweep.as_ref().map(work).transpose().map_err(|failure| {
+        let text = candle_core::Error::msg(&failure);
+        ACTIVE
+            .with_borrow_mut(|active| active.as_mut().map(|active| active.failure = Some(failure)));
+        text
+    })
+}
+
+pub(super) fn run(sweep: &Sweep<Candle>) -> Result<()> {
+    struct Restore(Option<Active>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            drop(ACTIVE.replace(self.0.take()));
+        }
+    }
+    // Parameters that were sent as they are get their seeds, and candle need not run.
+    if sweep.roots().iter().all(Tensor::is_variable) {
+        for (index, root) in sweep.roots().iter().enumerate() {
+            sweep.deposit(Candle::id(root), Gradient::Dense(seed(sweep, index)?));
+        }
+        return Ok(());
+    }
+    let _outer = Restore(ACTIVE.replace(Some(Active { sweep: sweep.clone(), failure: None })));
+    on_deep_stack(|| {
+        let (joint, _) = join(sweep.roots()).map_err(error)?;
+        let nodes = joint.sorted_nodes();
+        if nodes.len() > SHALLOW_OPERATIONS {
+            sweep.keep_roots();
+        }
+        let mut store = joint.backward().map_err(|cause| {
+            let ours = ACTIVE.with_borrow_mut(|active| active.as_mut()?.failure.take());
+            ours.unwrap_or_else(|| error(cause))
+        })?;
+        // The store has entries for constants too.
+        for variable in nodes.into_iter().filter(|node| node.is_variable()) {
+            if let Some(gradient) = store.remove(variable) {
+                sweep.check_unchanged(Candle::id(variable))?;
+                sweep.deposit(Candle::id(variable), Gradient::Dense(gradient.detach()));
+            }
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn trace(
+    roots: &[Tensor],
+    mut visit: impl FnMut(usize, TensorId),
+) -> candle_core::Result<()> {
+    if roots.is_empty() {
+        return Ok(());
+    }
+    on_deep_stack(|| {
+        let (joint, scalars) = join(roots)?;
+        // From the leaves up, each root's scalar follows the nodes that it is the first to reach.
+        let mut nodes = joint.sorted_nodes().into_iter().rev();
+        for (index, scalar) in scalars.iter().enumerate() {
+            let reached = nodes.by_ref().take_while(|node| node.id() != scalar.id());
+            reached
+                .filter(|node| !node.is_variable())
+                .for_each(|node| visit(index, Candle::id(node)));
+        }
+        Ok(())
+    })
+}
+
+/// One tensor above all `roots`, and the scalar above each.
+fn join(roots: &[Tensor]) -> candle_core::Result<(Tensor, Vec<Tensor>)> {
+    // With a variable beneath it, a scalar is sorted even if its root leads to none, as `floor` does.
+    let anchor = anchor();
+    let scalar = |(index, root): (usize, &Tensor)| {
+        root.to_device(&Device::Cpu)?.apply_op2(&anchor, Root(index))
+    };
+    let scalars = roots.iter().enumerate().map(scalar).collect::<candle_core::Result<Vec<_>>>()?;
+    Ok((Tensor::cat(&scalars, 0)?, scalars))
+}
+
+/// A variable that gets no gradient. It is there to make candle track what is built on it.
+fn anchor() -> Tensor {
+    Tensor::from_storage(Storage::Cpu(CpuStorage::F32(vec![0.0])), (), BackpropOp::none(), true)
+}
+
+fn seed(sweep: &Sweep<Candle>, index: usize) -> Result<Tensor> {
+    let seed = sweep.seed(index).now_or_never().unwrap_or_else(|| block_on(sweep.seed(index)))?;
+    let root = &sweep.roots()[index];
+    if (seed.dtype(), seed.shape()) != (root.dtype(), root.shape()) {
+        let describe = |tensor: &Tensor| format!("{:?} {:?}", tensor.dtype(), tensor.shape());
+        let (seed, root) = (describe(&seed), describe(root));
+        let message = format!("a gradient of {seed} came for a tensor of {root}");
+        return Err(Error::new(ErrorKind::Decode, message));
+    }
+    seed.to_device(root.device()).map_err(error)
+}
+
+/// The scalar above the sweep's root of that index.
+struct Root(usize);
+
+impl candle_core::CustomOp2 for Root {
+    fn name(&self) -> &'static str {
+        "gradwire-root"
+    }
+
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> candle_core::Result<(CpuStorage, Shape)> {
+        Ok((CpuStorage::F32(vec![0.0]), Shape::from(1)))
+    }
+
+    fn bwd(
+        &self,
+        root: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
+        let Some(seed) = with_sweep(|sweep| seed(sweep, self.0))? else { return Ok((None, None)) };
+        Ok((deposit(root, Gradient::Dense(seed.to_device(root.device())?))?, None))
+    }
+}
+
+/// Makes a received tensor of `elements`, without copying them.
+pub(super) fn received(elements: CpuStorage, shape: Shape) -> candle_core::Result<Tensor> {
+    anchor().apply_op1(Receive(Mutex::new(Some((elements, shape)))))
+}
+
+struct Receive(Mutex<Option<(CpuStorage, Shape)>>);
+
+impl CustomOp1 for Receive {
+    fn name(&self) -> &'static str {
+        "gradwire-receive"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
+        self.0.lock().take().ok_or_else(|| candle_core::Error::msg("a tensor was received twice"))
+    }
+
+    fn bwd(
+        &self,
+        _: &Tensor,
+        tensor: &Tensor,
+        gradient: &Tensor,
+    ) -> candle_core::Result<Option<Tensor>> {
+        with_sweep(|sweep| sweep.send_back(Candle::id(tensor), gradient.detach()))?;
+        Ok(None)
+    }
+}
+
+/// Gives `gradient` to `variable`, from the `bwd` of a custom op. Return the result for that argument.
+///
+/// In a distributed pass a `Var`'s gradient goes straight to the context, which saves candle's dense
+/// sum and keeps [`Rows`](super::Rows) sparse. It is trusted to be that of the weights which the
+/// forward pass saw (see [`Saved`](gradwire_autograd_core::Saved)). Otherwise it is returned, dense, for candle to add.
+pub fn deposit(variable: &Tensor, gradient: Gradient) -> candle_core::Result<Option<Tensor>> {
+    let sweep = ACTIVE.with_borrow(|active| Some(active.as_ref()?.sweep.clone()));
+    let Some(sweep) = sweep.filter(|_| variable.is_variable()) else {
+        return gradient.to_dense().map(Some);
+    };
+    gradient.check_fits(variable)?;
+    sweep.deposit(Candle::id(variable), gradient.detach());
+    Ok(None)
+}

@@ -1,0 +1,97 @@
+//! candle as an [`Engine`].
+//!
+//! Each file uses only those before it: [`types`], [`gradient`], [`stack`], [`description`],
+//! [`backward`], [`wire`].
+
+mod backward;
+pub(crate) mod description;
+mod gradient;
+mod stack;
+mod types;
+mod wire;
+
+use std::hash::{Hash, Hasher};
+
+use candle_core::Tensor;
+use gradwire_autograd_core::engine::{Engine, Role, StorageId, Sweep, TensorId};
+use gradwire_core::Result;
+
+pub use self::backward::deposit;
+pub use self::gradient::{Gradient, Rows};
+pub use self::types::{Candle, Context, Parameter};
+use crate::error::error;
+
+impl Engine for Candle {
+    type Tensor = Tensor;
+    type Gradient = Gradient;
+
+    fn id(tensor: &Tensor) -> TensorId {
+        /// candle shows the number in an id to nothing but a hasher.
+        struct Number(u64);
+        impl Hasher for Number {
+            fn write(&mut self, bytes: &[u8]) {
+                self.0 = bytes.iter().rfold(self.0, |number, &byte| number << 8 | u64::from(byte));
+            }
+
+            fn write_usize(&mut self, number: usize) {
+                self.0 = number as u64;
+            }
+
+            fn finish(&self) -> u64 {
+                self.0
+            }
+        }
+        let mut number = Number(0);
+        tensor.id().hash(&mut number);
+        TensorId(number.finish())
+    }
+
+    fn role(tensor: &Tensor) -> Role {
+        if !tensor.track_op() || tensor.dtype().is_int() {
+            Role::Constant
+        } else if tensor.is_variable() {
+            Role::Parameter
+        } else {
+            Role::Computed
+        }
+    }
+
+    fn unit(loss: &Tensor) -> Result<Option<Tensor>> {
+        (loss.elem_count() == 1).then(|| loss.ones_like()).transpose().map_err(error)
+    }
+
+    fn trace(roots: &[Tensor], visit: impl FnMut(usize, TensorId)) -> Result<()> {
+        backward::trace(roots, visit).map_err(error)
+    }
+
+    async fn backward(sweep: Sweep<Self>) -> Result<()> {
+        if sweep.is_ready() {
+            return backward::run(&sweep);
+        }
+        // candle's backward is one call, so it can wait for a seed only by blocking.
+        sweep.clone().worker().spawn_blocking(move || Ok(backward::run(&sweep)?)).await
+    }
+
+    fn accumulate(total: &Gradient, more: &Gradient) -> Result<Gradient> {
+        total.add(more).map_err(error)
+    }
+
+    fn copy(tensor: &Tensor) -> Result<Tensor> {
+        tensor.detach().force_contiguous().map_err(error)
+    }
+
+    fn discard(tensor: Tensor) {
+        if tensor.track_op() && !tensor.is_variable() {
+            stack::on_deep_stack(|| drop(tensor));
+        }
+    }
+
+    fn storage(parameter: &Tensor) -> Option<StorageId> {
+        Some(wire::storage_id(&parameter.storage_and_layout().0))
+    }
+
+    fn is_lent(parameter: &Tensor) -> bool {
+        let lock = candle_core::StorageRef::rwlock(&parameter.storage_and_layout().0);
+        lock.is_locked()
+    }
+}

@@ -1,0 +1,76 @@
+//! Which context the code on this thread is in, for each worker of the process.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use gradwire_core::{Ambient, Message, Result, WorkerInfo};
+
+use super::headers;
+use super::tape::Tape;
+use crate::engine::Engine;
+use crate::parameter::UpdateLog;
+
+struct Entry {
+    /// The address of the worker's update log, which is kept alive by whoever made the entry.
+    worker: usize,
+    tape: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+thread_local! {
+    static ENTERED: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs `work` in the context of `tape`, or in none.
+pub(crate) fn enter<E: Engine, T>(
+    update_log: &Arc<UpdateLog>,
+    tape: Option<&Arc<Tape<E>>>,
+    work: impl FnOnce() -> T,
+) -> T {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            drop(ENTERED.with_borrow_mut(Vec::pop));
+        }
+    }
+    let entry =
+        Entry { worker: Arc::as_ptr(update_log).addr(), tape: tape.map(|tape| tape.clone() as _) };
+    ENTERED.with_borrow_mut(|entered| entered.push(entry));
+    let _leave = Leave;
+    work()
+}
+
+/// The state of one request or task: a context, or the absence of one.
+pub(crate) struct RequestState<E: Engine> {
+    update_log: Arc<UpdateLog>,
+    tape: Option<Arc<Tape<E>>>,
+}
+
+impl<E: Engine> RequestState<E> {
+    pub(crate) fn new(update_log: Arc<UpdateLog>, tape: Option<Arc<Tape<E>>>) -> Self {
+        Self { update_log, tape }
+    }
+
+    pub(crate) fn current(update_log: &Arc<UpdateLog>) -> Option<Arc<Tape<E>>> {
+        let worker = Arc::as_ptr(update_log).addr();
+        // A thread that is ending may still make calls, from the destructors of its other locals.
+        let tape = ENTERED.try_with(|entered| {
+            entered.borrow().iter().rfind(|entry| entry.worker == worker)?.tape.clone()
+        });
+        tape.ok()??.downcast().ok()
+    }
+}
+
+impl<E: Engine> Ambient for RequestState<E> {
+    fn enter(&self, work: &mut dyn FnMut()) {
+        enter(&self.update_log, self.tape.as_ref(), work);
+    }
+
+    fn on_reply(&self, _caller: &WorkerInfo, reply: &mut Message) -> Result<()> {
+        if let Some(tape) = &self.tape {
+            headers::write_reply(tape, reply);
+        }
+        self.update_log.copy_lent_parameters::<E>(reply);
+        Ok(())
+    }
+}

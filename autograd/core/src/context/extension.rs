@@ -1,0 +1,60 @@
+//! The hook through which a worker's calls carry contexts and leave edges.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use gradwire_core::{
+    Ambient, CallInfo, Error, Extension, Message, ReplyHook, Result, Worker, WorkerInfo,
+};
+
+use super::headers;
+use super::state::WorkerState;
+use crate::engine::Engine;
+
+impl<E: Engine> Extension for WorkerState<E> {
+    fn capture(&self) -> Option<Arc<dyn Ambient>> {
+        Some(Arc::new(self.inside(self.current()?)))
+    }
+
+    fn on_call(&self, call: &CallInfo<'_>, request: &mut Message) -> Result<Option<ReplyHook>> {
+        let tape = if call.control { None } else { self.current() };
+        let tape = tape.filter(|tape| headers::write_request(tape, call.peer, request));
+        self.update_log.copy_lent_parameters::<E>(request);
+        Ok(tape.map(|tape| {
+            let callee = call.peer.clone();
+            Box::new(move |reply: Result<&mut Message, &Error>| {
+                reply.map_or(Ok(()), |reply| headers::read_edges(&tape, &callee, reply))
+            }) as ReplyHook
+        }))
+    }
+
+    fn on_request(
+        &self,
+        call: &CallInfo<'_>,
+        request: &mut Message,
+    ) -> Result<Option<Arc<dyn Ambient>>> {
+        let tape = match headers::read_context(request)? {
+            Some(origin) => self.admit(call.worker, origin, call.peer)?,
+            None => None,
+        };
+        let Some(tape) = tape else { return Ok(Some(self.outside.clone())) };
+        headers::read_edges(&tape, call.peer, request)?;
+        Ok(Some(Arc::new(self.inside(tape))))
+    }
+
+    fn on_peer_gone(&self, worker: &Worker, peer: &WorkerInfo) {
+        self.peer_gone(worker, peer);
+    }
+
+    fn on_stop(&self) {
+        let tapes = self.table.lock().stop();
+        tapes.iter().for_each(|tape| drop(tape.close()));
+    }
+
+    fn counts(&self) -> Vec<(&'static str, u64)> {
+        vec![
+            ("gradient_contexts", self.table.lock().len() as u64),
+            ("backward_passes", self.passes_running.load(Ordering::SeqCst)),
+        ]
+    }
+}

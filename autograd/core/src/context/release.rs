@@ -1,0 +1,177 @@
+//! How a context comes to a worker, and how it is sure to leave again.
+//!
+//! Each worker tells those to which it carried a context when that closes. The worker whose request
+//! first brought it here is therefore its *sponsor*. If the sponsor is lost, this worker reports to
+//! the opener instead; if the opener is lost, the context ends.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gradwire_core::{Builder, Error, ErrorKind, RemoteFn, Result, Worker, WorkerInfo};
+
+use super::closed::OpenContexts;
+use super::headers::Origin;
+use super::state::WorkerState;
+use super::tape::Tape;
+use crate::engine::Engine;
+use crate::ids::{ContextId, ContextSerial};
+
+/// "This context has closed."
+const RELEASE: RemoteFn<Origin, ()> = RemoteFn::new("gradwire.grad.release").control();
+/// To an opener: "tell me yourself when these close. Which of your contexts are open?"
+const ENROL: RemoteFn<Vec<ContextSerial>, OpenContexts> =
+    RemoteFn::new("gradwire.grad.enrol").control();
+/// "I have lost the opener of these contexts, so do not rely on me."
+const RESIGN: RemoteFn<(WorkerInfo, Vec<ContextSerial>), ()> =
+    RemoteFn::new("gradwire.grad.resign").control();
+
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+pub(crate) fn serve<E: Engine>(builder: Builder) -> Builder {
+    builder
+        .serve(RELEASE, |cx, (opener, serial)| async move {
+            // Only the end of its body closes one of this worker's own.
+            if opener != *cx.worker().info() {
+                WorkerState::<E>::of(cx.worker())?.release(
+                    cx.worker(),
+                    &opener,
+                    serial,
+                    Some(cx.caller()),
+                );
+            }
+            Ok(())
+        })
+        .serve(ENROL, |cx, serials| async move {
+            let (state, me) =
+                (WorkerState::<E>::of(cx.worker())?, cx.worker().info().incarnation());
+            // Under one lock, so a context is either closed in the answer or will tell the caller.
+            let table = state.table.lock();
+            for tape in
+                serials.into_iter().filter_map(|serial| table.get(ContextId { opener: me, serial }))
+            {
+                tape.with(|recorded| recorded.add_callee(cx.caller()))?;
+            }
+            Ok(table.own_contexts(me))
+        })
+        .serve(RESIGN, |cx, (opener, serials)| async move {
+            if opener != *cx.worker().info() {
+                enrol::<E>(cx.worker(), opener, serials);
+            }
+            Ok(())
+        })
+}
+
+impl<E: Engine> WorkerState<E> {
+    /// The context that a request from `caller` runs in: none, if that has closed.
+    pub(super) fn admit(
+        &self,
+        worker: &Worker,
+        (opener, serial): Origin,
+        caller: &WorkerInfo,
+    ) -> Result<Option<Arc<Tape<E>>>> {
+        let id = ContextId { opener: opener.incarnation(), serial };
+        let mut table = self.table.lock();
+        let known = table.get(id);
+        if known.is_some() || opener == *worker.info() {
+            return Ok(known);
+        }
+        let tape = Tape::new(opener, serial, &self.update_log);
+        let joined = table.join(tape.clone(), caller.incarnation());
+        drop(table);
+        // Asked after joining, so that a departure is noticed either here or by `peer_gone`.
+        if worker.is_gone(&tape.opener) {
+            self.peer_gone(worker, &tape.opener);
+            // Others may still reach the opener. Running the call would lose its gradients silently.
+            let message = format!("the gradient context {id} has lost its opener {}", tape.opener);
+            return Err(Error::new(ErrorKind::Stale, message));
+        }
+        if *caller != tape.opener && worker.is_gone(caller) {
+            self.peer_gone(worker, caller);
+        }
+        Ok(joined.then_some(tape))
+    }
+
+    /// Closes a context here, and tells the workers that this one carried it to.
+    pub(crate) fn release(
+        &self,
+        worker: &Worker,
+        opener: &WorkerInfo,
+        serial: ContextSerial,
+        told_by: Option<&WorkerInfo>,
+    ) {
+        let id = ContextId { opener: opener.incarnation(), serial };
+        let could_return = opener != worker.info() && !worker.is_gone(opener);
+        let mut table = self.table.lock();
+        let tape = table.remove(id);
+        // Even if it has not come yet: a release can overtake the request that brings its context.
+        let too_many_gaps = could_return && table.mark_closed(id, || worker.roster());
+        drop(table);
+        if let Some(tape) = tape {
+            close(worker, &tape, told_by);
+        }
+        if too_many_gaps {
+            enrol::<E>(worker, opener.clone(), Vec::new());
+        }
+    }
+
+    pub(super) fn peer_gone(&self, worker: &Worker, peer: &WorkerInfo) {
+        let mut table = self.table.lock();
+        let abandoned = table.forget(peer.incarnation());
+        let orphans = table.sponsored_by(peer.incarnation());
+        drop(table);
+        // Each worker decides for itself who is dead, so those further on are not told to release.
+        let mut dependants = BTreeMap::<_, Vec<_>>::new();
+        for tape in abandoned {
+            for callee in tape.close().into_iter().flat_map(|recorded| recorded.callees) {
+                dependants.entry(callee).or_default().push(tape.id.serial);
+            }
+        }
+        for (callee, serials) in dependants {
+            if callee != *peer && callee != *worker.info() {
+                worker.deliver(&callee, RESIGN, (peer.clone(), serials)).detach();
+            }
+        }
+        for (opener, serials) in orphans {
+            enrol::<E>(worker, opener, serials);
+        }
+    }
+}
+
+fn close<E: Engine>(worker: &Worker, tape: &Tape<E>, told_by: Option<&WorkerInfo>) {
+    let Some(recorded) = tape.close() else { return };
+    let informed = [Some(worker.info()), Some(&tape.opener), told_by];
+    for callee in recorded.callees.iter().filter(|callee| !informed.contains(&Some(callee))) {
+        worker.deliver(callee, RELEASE, (tape.opener.clone(), tape.id.serial)).detach();
+    }
+}
+
+/// Asks `opener` to sponsor `serials`, and closes what it says has closed.
+fn enrol<E: Engine>(worker: &Worker, opener: WorkerInfo, serials: Vec<ContextSerial>) {
+    let handle = worker.non_owning();
+    let task = worker.spawn(async move {
+        let (worker, state) = (&handle, WorkerState::<E>::of(&handle)?);
+        let open = loop {
+            match worker.deliver(&opener, ENROL, serials.clone()).await {
+                _ if worker.is_gone(&opener) => {
+                    state.peer_gone(worker, &opener);
+                    return Ok(());
+                }
+                Ok(open) => break open,
+                // Its links keep breaking. Either one holds, or it is found dead.
+                Err(error) if error.kind() == ErrorKind::Connection => {
+                    worker.sleep(RETRY_PAUSE).await
+                }
+                // It is no member that this worker knows, so nobody will ever say when these close.
+                Err(_) => {
+                    serials.iter().for_each(|&serial| state.release(worker, &opener, serial, None));
+                    break OpenContexts::default();
+                }
+            }
+        };
+        let ended = state.table.lock().learn(opener.incarnation(), &open);
+        ended.iter().for_each(|tape| close(worker, tape, None));
+        Ok(())
+    });
+    task.detach();
+}

@@ -1,0 +1,49 @@
+//! The messages of a backward pass.
+
+use std::marker::PhantomData;
+
+use gradwire_core::{RRef, RemoteFn, WorkerInfo};
+use serde::{Deserialize, Serialize};
+
+use crate::engine::{Engine, Wired};
+use crate::ids::{ContextId, EdgeSerial, PassSerial};
+
+/// What a backward pass does with the edges that it has used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Graph {
+    /// Frees them and the activations behind them. Another pass through them fails.
+    Free,
+    /// Keeps them, on every worker, until the context closes.
+    Keep,
+}
+
+/// Gradients for edges that begin on one worker.
+pub(super) type Gradients<E> = Vec<(EdgeSerial, Wired<E>)>;
+
+/// Edges, by the worker where they begin.
+pub(super) type Frontier = Vec<(WorkerInfo, Vec<EdgeSerial>)>;
+
+/// The pass's context, the worker with its losses, its serial there, and what to do with the graph.
+type Heading = (ContextId, WorkerInfo, PassSerial, Graph);
+
+/// "To which edges do these of yours lead?"
+pub(super) const FOLLOW: RemoteFn<(ContextId, Vec<EdgeSerial>), Frontier> =
+    RemoteFn::new("gradwire.grad.follow").control();
+
+/// To the worker with the losses: "which of these edges of mine does that pass reach?"
+pub(super) const LIVE: RemoteFn<(ContextId, PassSerial, Vec<EdgeSerial>), Vec<EdgeSerial>> =
+    RemoteFn::new("gradwire.grad.live").control();
+
+/// The functions whose types depend on the engine.
+pub(super) struct Functions<E>(PhantomData<E>);
+
+impl<E: Engine> Functions<E> {
+    /// Gradients for the callee's edges. The reply may bring gradients for the caller's.
+    pub(super) const BACKWARD: RemoteFn<(Heading, Gradients<E>), Gradients<E>> =
+        RemoteFn::new("gradwire.grad.backward").control();
+
+    /// An ordinary call, so that it brings the context to an owner that has not seen it.
+    pub(super) const START: RemoteFn<(ContextId, RRef<E::Tensor>, Graph), ()> =
+        RemoteFn::new("gradwire.grad.start");
+}
