@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::agent::Canceller;
 use super::error::{Error, ErrorKind, Failure, Result};
 use super::pool::Pool;
-use super::scope::Frame;
+use super::scope::RequestState;
 use super::tasks::{self, Tasks};
 
 /// How long a blocked thread keeps checking before it sleeps: about what waking it would cost.
@@ -62,11 +62,11 @@ impl<T> RpcFuture<T> {
     /// A blocking handler gives up its place in the pool meanwhile, and waits no longer than its own
     /// caller does. Async code must await instead: in an async handler or task this is an error.
     pub fn wait(mut self) -> Result<T> {
-        let frame = Frame::current();
-        if frame.on_executor {
+        let request = RequestState::current();
+        if request.on_executor {
             return Err(Error::would_stall_executor());
         }
-        block_until(frame.deadline, &mut self).unwrap_or_else(|| {
+        block_until(request.deadline, &mut self).unwrap_or_else(|| {
             // The deadline may be that of a parent from which the request has been detached.
             if let Either::Left((outcome, _)) = block_on(select(self, pin!(tasks::job_cancelled())))
             {
@@ -196,7 +196,11 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 /// [`block_on`] for work that can fail. In an async handler or task it is an error, and nothing runs.
 pub fn try_block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    if Frame::current().on_executor { Err(Error::would_stall_executor()) } else { block_on(future) }
+    if RequestState::current().on_executor {
+        Err(Error::would_stall_executor())
+    } else {
+        block_on(future)
+    }
 }
 
 fn block_until<T>(deadline: Option<Instant>, future: impl Future<Output = T>) -> Option<T> {

@@ -31,9 +31,9 @@ pub trait Ambient: Send + Sync + 'static {
 
 pub(crate) type Ambients = SmallVec<[Arc<dyn Ambient>; 2]>;
 
-/// The core's own part of the state.
+/// The core's own part of a scope.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Frame {
+pub(crate) struct RequestState {
     /// The worker whose `sync` would wait for this work.
     pub(crate) worker: Option<Incarnation>,
     /// When the request's caller stops waiting.
@@ -45,11 +45,11 @@ pub(crate) struct Frame {
 }
 
 thread_local! {
-    static CURRENT: Cell<Frame> =
-        const { Cell::new(Frame { worker: None, deadline: None, nested: false, on_executor: false }) };
+    static CURRENT: Cell<RequestState> =
+        const { Cell::new(RequestState { worker: None, deadline: None, nested: false, on_executor: false }) };
 }
 
-impl Frame {
+impl RequestState {
     pub(crate) fn current() -> Self {
         CURRENT.get()
     }
@@ -58,14 +58,14 @@ impl Frame {
 /// All the state of one request or task.
 #[derive(Clone, Default)]
 pub(crate) struct Scope {
-    pub(crate) frame: Frame,
+    pub(crate) request: RequestState,
     pub(crate) ambients: Ambients,
 }
 
 impl Scope {
     /// Runs `work` inside the scope. A panic becomes an error.
     pub(crate) fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        let outer = CURRENT.replace(self.frame);
+        let outer = CURRENT.replace(self.request);
         let (mut work, mut outcome) = (Some(work), None);
         let entered = guarded(|| {
             nest(&self.ambients, &mut || outcome = work.take().map(guarded).or(outcome.take()));

@@ -11,6 +11,7 @@ use event_listener::Event;
 use futures_util::future::{AbortHandle, Abortable};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::agent::Canceller;
 use super::error::{Error, Result};
@@ -19,7 +20,7 @@ use super::identity::WorkerInfo;
 use super::latch::Latch;
 use super::pool::Pool;
 use super::runtime::Runtime;
-use super::scope::{Ambients, Frame, Scope, guarded};
+use super::scope::{Ambients, RequestState, Scope, guarded};
 
 type Capture = Box<dyn Fn() -> Ambients + Send + Sync>;
 
@@ -45,15 +46,18 @@ pub(crate) struct Tasks {
     idle: Event,
     idle_watchers: AtomicUsize,
     stopped: AtomicBool,
-    running: Mutex<FxHashMap<u64, AbortHandle>>,
+    running: Mutex<FxHashMap<ActivityId, AbortHandle>>,
 }
 
 /// One piece of work that keeps its worker from being idle: a call, a handler or a task.
 pub(crate) struct Activity {
     tasks: Arc<Tasks>,
-    /// Counts up over the worker's life, so it also serves as an id.
-    pub(crate) serial: u64,
+    pub(crate) id: ActivityId,
 }
+
+/// How many activities its worker had begun before this one. A call is known by it on both ends.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct ActivityId(pub(crate) u64);
 
 impl Drop for Activity {
     fn drop(&mut self) {
@@ -73,7 +77,7 @@ struct Task<W, T> {
     activity: Activity,
 }
 
-struct Listed(Arc<Tasks>, u64);
+struct Listed(Arc<Tasks>, ActivityId);
 
 impl Drop for Listed {
     fn drop(&mut self) {
@@ -103,11 +107,11 @@ impl Tasks {
     }
 
     pub(crate) fn begin(self: &Arc<Self>) -> Activity {
-        Activity { serial: self.begun.fetch_add(1, SeqCst), tasks: self.clone() }
+        Activity { id: ActivityId(self.begun.fetch_add(1, SeqCst)), tasks: self.clone() }
     }
 
-    /// Waits until no activity is left, and returns how many there have ever been.
-    pub(crate) async fn idle(&self) -> Result<u64> {
+    /// Waits until no activity is left, and gives the id that the next will have.
+    pub(crate) async fn idle(&self) -> Result<ActivityId> {
         struct Watching<'a>(&'a AtomicUsize);
         impl Drop for Watching<'_> {
             fn drop(&mut self) {
@@ -122,7 +126,7 @@ impl Tasks {
             // `ended` is read first, so the two are equal only if they were so at one moment.
             let ended = self.ended.load(SeqCst);
             if ended == self.begun.load(SeqCst) {
-                return Ok(ended);
+                return Ok(ActivityId(ended));
             }
             changed.await;
         }
@@ -145,22 +149,30 @@ impl Tasks {
 
     /// The scope of work that the running code starts: its context and trace, but not its deadline.
     pub(crate) fn inherited_scope(&self) -> Scope {
-        let frame = Frame { nested: Frame::current().nested, ..self.frame() };
-        Scope { frame, ambients: (self.capture)() }
+        let request =
+            RequestState { nested: RequestState::current().nested, ..self.request_state() };
+        Scope { request, ambients: (self.capture)() }
     }
 
-    pub(crate) fn frame(&self) -> Frame {
-        Frame { worker: Some(self.worker.incarnation()), on_executor: true, ..Frame::default() }
+    pub(crate) fn request_state(&self) -> RequestState {
+        RequestState {
+            worker: Some(self.worker.incarnation()),
+            on_executor: true,
+            ..RequestState::default()
+        }
     }
 
     /// Runs one of the library's own tasks to its end, outside any request's scope.
-    pub(crate) fn spawn_chore(self: &Arc<Self>, chore: impl Future<Output = ()> + Send + 'static) {
-        let scope = Scope { frame: self.frame(), ambients: Ambients::new() };
-        let chore = async {
-            chore.await;
+    pub(crate) fn spawn_internal(
+        self: &Arc<Self>,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) {
+        let scope = Scope { request: self.request_state(), ambients: Ambients::new() };
+        let task = async {
+            task.await;
             Ok(())
         };
-        self.spawn(scope, chore).detach();
+        self.spawn(scope, task).detach();
     }
 
     pub(crate) fn spawn<T: Send + 'static>(
@@ -170,8 +182,8 @@ impl Tasks {
     ) -> RpcFuture<T> {
         let activity = self.begin();
         let (abort, aborted) = AbortHandle::new_pair();
-        self.running.lock().insert(activity.serial, abort.clone());
-        let listed = Listed(self.clone(), activity.serial);
+        self.running.lock().insert(activity.id, abort.clone());
+        let listed = Listed(self.clone(), activity.id);
         if let Err(error) = self.check_running() {
             return RpcFuture::finished(self, Err(error));
         }
@@ -199,7 +211,7 @@ impl Tasks {
         mut scope: Scope,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> RpcFuture<T> {
-        scope.frame.on_executor = false;
+        scope.request.on_executor = false;
         let cancelled = Arc::new(Latch::default());
         let (promise, receiver) = oneshot();
         let task = Task { work, promise, _listed: None, activity: self.begin() };

@@ -52,6 +52,8 @@ pub trait Extension: Any + Send + Sync {
     }
 }
 
+pub(crate) type Extensions = Arc<[Arc<dyn Extension>]>;
+
 /// Sees the outcome of one call, before it is decoded. It is called exactly once, on any thread.
 /// An error replaces a reply.
 pub type ReplyHook = Box<dyn FnOnce(Result<&mut Message, &Error>) -> Result<()> + Send>;

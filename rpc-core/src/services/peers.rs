@@ -8,7 +8,7 @@ use event_listener::Event;
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-use super::ledger::Ledger;
+use super::peer_state::PeerState;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
 
@@ -23,41 +23,41 @@ pub(crate) struct Peers {
 
 #[derive(Default)]
 struct Directory {
-    known: FxHashMap<Incarnation, Arc<Ledger>>,
-    members_by_rank: BTreeMap<u32, (Arc<Ledger>, Contact)>,
-    members_by_name: FxHashMap<String, Arc<Ledger>>,
+    known: FxHashMap<Incarnation, Arc<PeerState>>,
+    members_by_rank: BTreeMap<u32, (Arc<PeerState>, Contact)>,
+    members_by_name: FxHashMap<String, Arc<PeerState>>,
     former: VecDeque<Incarnation>,
 }
 
 impl Peers {
-    pub(crate) fn known(&self, incarnation: Incarnation) -> Option<Arc<Ledger>> {
+    pub(crate) fn known(&self, incarnation: Incarnation) -> Option<Arc<PeerState>> {
         self.directory.read().known.get(&incarnation).cloned()
     }
 
-    pub(crate) fn get_to_know(&self, peer: &WorkerInfo) -> Arc<Ledger> {
+    pub(crate) fn get_or_insert(&self, peer: &WorkerInfo) -> Arc<PeerState> {
         self.known(peer.incarnation()).unwrap_or_else(|| {
             let known = &mut self.directory.write().known;
-            known.entry(peer.incarnation()).or_insert_with(|| Ledger::new(peer.clone())).clone()
+            known.entry(peer.incarnation()).or_insert_with(|| PeerState::new(peer.clone())).clone()
         })
     }
 
-    pub(crate) fn all_known(&self) -> Vec<Arc<Ledger>> {
+    pub(crate) fn all_known(&self) -> Vec<Arc<PeerState>> {
         self.directory.read().known.values().cloned().collect()
     }
 
-    pub(crate) fn named(&self, name: &str) -> Result<Arc<Ledger>> {
+    pub(crate) fn named(&self, name: &str) -> Result<Arc<PeerState>> {
         let found = self.directory.read().members_by_name.get(name).cloned();
         found.ok_or_else(|| unknown(format!("no member of the group is named {name:?}")))
     }
 
-    pub(crate) fn ranked(&self, rank: u32) -> Result<Arc<Ledger>> {
+    pub(crate) fn ranked(&self, rank: u32) -> Result<Arc<PeerState>> {
         let found = self.directory.read().members_by_rank.get(&rank).map(|member| member.0.clone());
         found.ok_or_else(|| unknown(format!("no member of the group has rank {rank}")))
     }
 
-    pub(crate) fn described(&self, peer: &WorkerInfo) -> Result<Arc<Ledger>> {
+    pub(crate) fn described(&self, peer: &WorkerInfo) -> Result<Arc<PeerState>> {
         match self.known(peer.incarnation()) {
-            Some(ledger) if !ledger.superseded.load(Ordering::Relaxed) => Ok(ledger),
+            Some(state) if !state.superseded.load(Ordering::Relaxed) => Ok(state),
             None if self.named(peer.name()).is_err() => {
                 Err(unknown(format!("{peer} is not a member of this group")))
             }
@@ -69,7 +69,7 @@ impl Peers {
     }
 
     /// The members, by rank.
-    pub(crate) fn members(&self) -> Vec<Arc<Ledger>> {
+    pub(crate) fn members(&self) -> Vec<Arc<PeerState>> {
         self.directory.read().members_by_rank.values().map(|member| member.0.clone()).collect()
     }
 
@@ -78,25 +78,25 @@ impl Peers {
     }
 
     /// Adds a member, and says whether it is new.
-    pub(crate) fn enrol(&self, contact: Contact) -> bool {
-        let ledger = self.get_to_know(&contact.worker);
-        let (peer, mut directory) = (&ledger.peer, self.directory.write());
-        for other in directory.known.values().filter(|other| other.peer.name() == peer.name()) {
-            other.superseded.store(other.peer != *peer, Ordering::Relaxed);
+    pub(crate) fn add_member(&self, contact: Contact) -> bool {
+        let state = self.get_or_insert(&contact.worker);
+        let (peer, mut directory) = (&state.info, self.directory.write());
+        for other in directory.known.values().filter(|other| other.info.name() == peer.name()) {
+            other.superseded.store(other.info != *peer, Ordering::Relaxed);
         }
-        directory.members_by_name.insert(peer.name().to_owned(), ledger.clone());
-        let before = directory.members_by_rank.insert(peer.rank(), (ledger.clone(), contact));
-        before.is_none_or(|(before, _)| before.peer != *peer)
+        directory.members_by_name.insert(peer.name().to_owned(), state.clone());
+        let before = directory.members_by_rank.insert(peer.rank(), (state.clone(), contact));
+        before.is_none_or(|(before, _)| before.info != *peer)
     }
 
     pub(crate) fn is_member(&self, peer: &WorkerInfo) -> bool {
-        self.ranked(peer.rank()).is_ok_and(|member| member.peer == *peer)
+        self.ranked(peer.rank()).is_ok_and(|member| member.info == *peer)
     }
 
     /// Takes `peer` off the roster if it is there, and lets it be forgotten in time.
-    pub(crate) fn retire(&self, peer: &WorkerInfo) {
+    pub(crate) fn remove_member(&self, peer: &WorkerInfo) {
         let mut directory = self.directory.write();
-        if directory.members_by_rank.get(&peer.rank()).is_some_and(|member| member.0.peer == *peer)
+        if directory.members_by_rank.get(&peer.rank()).is_some_and(|member| member.0.info == *peer)
         {
             directory.members_by_rank.remove(&peer.rank());
             directory.members_by_name.remove(peer.name());
@@ -114,7 +114,7 @@ impl Peers {
     }
 
     /// Waits until one of `peers` is gone, and says how.
-    pub(crate) async fn first_gone(&self, peers: &[Arc<Ledger>]) -> Error {
+    pub(crate) async fn first_gone(&self, peers: &[Arc<PeerState>]) -> Error {
         loop {
             let someone_gone = self.someone_gone.listen();
             if let Err(error) = peers.iter().try_for_each(|peer| peer.check_present()) {

@@ -5,15 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::calls::function::RemoteFn;
-use super::calls::handler::Functions;
-use super::node::Node;
 use crate::kernel::identity::WorkerInfo;
-
-/// How many of the oldest calls are listed to a peer.
-const CALLS_SHOWN_TO_PEERS: usize = 1000;
-
-pub(crate) const SNAPSHOT: RemoteFn<(), Snapshot> = RemoteFn::new("gradwire.snapshot").quiet();
 
 /// A worker's diagnostic state. Its parts are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -73,29 +65,4 @@ pub struct Traffic {
     pub p90: Duration,
     /// The time within which 99 in 100 ended.
     pub p99: Duration,
-}
-
-pub(crate) fn serve(functions: &mut Functions) {
-    functions.add(SNAPSHOT, |call, ()| async move {
-        let mut snapshot = take(call.node());
-        snapshot.calls.truncate(CALLS_SHOWN_TO_PEERS);
-        Ok(snapshot)
-    });
-}
-
-pub(crate) fn take(node: &Node) -> Snapshot {
-    let (mut snapshot, now) = (Snapshot::default(), node.runtime().now());
-    node.peers.all_known().iter().for_each(|ledger| ledger.report(now, &mut snapshot));
-    snapshot.calls.sort_by_key(|call| std::cmp::Reverse(call.age));
-    snapshot.traffic.sort_by(|a, b| (&a.peer, &a.function).cmp(&(&b.peer, &b.function)));
-    let own = [
-        ("calls.open", snapshot.calls.len() as u64),
-        ("work.active", node.tasks.active()),
-        ("tasks.running", node.tasks.running() as u64),
-    ];
-    let added = node.extensions.iter().flat_map(|extension| extension.counts());
-    for (name, count) in own.into_iter().chain(node.references.counts()).chain(added) {
-        *snapshot.counts.entry(name.to_owned()).or_default() += count;
-    }
-    snapshot
 }

@@ -5,9 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::RwLock;
-
-use super::Worker;
+use super::callback::Callback;
+use super::node::{Node, NodeConfig, StopOnDrop};
+use super::{WeakWorker, Worker};
 use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, RpcAgent};
 use crate::kernel::error::{Error, ErrorKind, Failure, Result};
@@ -16,13 +16,12 @@ use crate::kernel::runtime::{Runtime, random_u64};
 use crate::kernel::settings::{Key, Limits};
 use crate::kernel::tasks::Tasks;
 use crate::link::{LinkAgent, Transport};
+use crate::services::calls::CallsConfig;
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::{Call, Functions};
-use crate::services::extension::Extension;
+use crate::services::extension::{Extension, Extensions};
 use crate::services::group::description::Group;
-use crate::services::group::{self, GroupState, joining};
-use crate::services::node::{Node, StopOnDrop};
-use crate::services::{references, snapshot};
+use crate::services::group::joining;
 
 const SILENCE_LIMITS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(365 * 86_400);
@@ -63,17 +62,13 @@ impl Builder {
     ///
     /// Most programs begin with `gradwire::worker` instead, which adds the usual ones, traces and gradients.
     pub fn new(name: impl Into<String>) -> Self {
-        let mut functions = Functions::default();
-        group::serve(&mut functions);
-        references::serve(&mut functions);
-        snapshot::serve(&mut functions);
         Self {
             name: name.into(),
             defaults: None,
             runtime: None,
             transports: Vec::new(),
             agent: None,
-            functions,
+            functions: Functions::default(),
             extensions: Vec::new(),
             timeout: Some(Duration::from_secs(60)),
             silence_limit: Duration::from_secs(10),
@@ -254,24 +249,30 @@ impl Builder {
             silence_limit: self.silence_limit,
             polling: self.polling,
         };
-        let extensions: Arc<[Arc<dyn Extension>]> = self.extensions.into();
+        let extensions: Extensions = self.extensions.into();
         let capturing = extensions.clone();
         let capture =
             move || capturing.iter().filter_map(|extension| extension.capture()).collect();
-        let node = Arc::new(Node {
+        let calls = CallsConfig {
+            agent: agent.into(),
             tasks: Tasks::new(runtime, info.clone(), self.blocking_threads, Box::new(capture)),
-            info,
-            agent,
-            functions: self.functions,
+            peers: Arc::default(),
             extensions,
             limits: self.limits,
-            default_timeout: RwLock::new(self.timeout),
-            peers: Default::default(),
-            references: Default::default(),
-            group: GroupState::new(group.membership, self.check_leaks),
+            default_timeout: self.timeout,
+        };
+        let node = Node::new(NodeConfig {
+            info: info.clone(),
+            calls,
+            membership: group.membership,
+            functions: self.functions,
+            check_leaks: self.check_leaks,
         });
+        // One of the program's functions may have taken a name that is the library's.
+        node.functions.validate()?;
+        let callback = Arc::new(Callback(WeakWorker { node: Arc::downgrade(&node), info }));
         let worker = Worker { _keep_running: Some(Arc::new(StopOnDrop(node.clone()))), node };
-        joining::join(&worker.node, &group, config).await?;
+        joining::join(&worker.node.group, &group, config, callback).await?;
         Ok(worker)
     }
 

@@ -6,12 +6,11 @@ use super::Worker;
 use crate::kernel::error::{Error, Result};
 use crate::kernel::future::RpcFuture;
 use crate::kernel::identity::WorkerInfo;
-use crate::kernel::scope::{Frame, Scope};
+use crate::kernel::scope::{RequestState, Scope};
 use crate::services::calls::destination::Destination;
 use crate::services::calls::function::RemoteFn;
-use crate::services::calls::outgoing;
 use crate::services::extension::CallForm;
-use crate::services::references::{self, RRef};
+use crate::services::references::RRef;
 use crate::services::wire::{Wire, coding};
 
 /// Calls and references.
@@ -29,7 +28,7 @@ impl Worker {
         function: RemoteFn<A, R>,
         arguments: A,
     ) -> RpcFuture<R> {
-        outgoing::call(&self.node, to.target(), function, &arguments, CallForm::Future)
+        self.node.calls.call(to.target(), function, &arguments, CallForm::Future)
     }
 
     /// Calls `function` and blocks until it has ended. It waits for its turn rather than be overloaded.
@@ -41,10 +40,10 @@ impl Worker {
         function: RemoteFn<A, R>,
         arguments: A,
     ) -> Result<R> {
-        if Frame::current().on_executor {
+        if RequestState::current().on_executor {
             return Err(Error::would_stall_executor());
         }
-        outgoing::call(&self.node, to.target(), function, &arguments, CallForm::Blocking).wait()
+        self.node.calls.call(to.target(), function, &arguments, CallForm::Blocking).wait()
     }
 
     /// Starts `function` on `to`, and has that worker keep the result.
@@ -57,7 +56,7 @@ impl Worker {
         function: RemoteFn<A, R>,
         arguments: A,
     ) -> Result<RRef<R>> {
-        references::create(&self.node, to.target(), function, &arguments)
+        self.node.references.create(to.target(), function, &arguments)
     }
 
     /// Calls an idempotent [control](RemoteFn::control) function, and again, a bounded number of times
@@ -70,39 +69,38 @@ impl Worker {
         function: RemoteFn<A, R>,
         arguments: A,
     ) -> RpcFuture<R> {
-        let (node, to, tasks) = (self.node.clone(), to.clone(), &self.node.tasks);
-        let scope = Scope { frame: tasks.frame(), ..Scope::default() };
-        tasks
-            .spawn(scope, async move { outgoing::deliver(&node, &to, function, arguments).await.0 })
+        let (calls, to, tasks) = (self.node.calls.clone(), to.clone(), &self.node.tasks);
+        let scope = Scope { request: tasks.request_state(), ..Scope::default() };
+        tasks.spawn(scope, async move { calls.deliver(&to, function, arguments).await })
     }
 
     /// Waits until little is queued for `to`, so that a producer goes at its consumer's pace.
     ///
     /// Dropping the future ends only the wait.
     pub async fn ready(&self, to: impl Destination) -> Result<()> {
-        let ledger = to.target().resolve(&self.node)?;
-        self.node.agent.ready(&ledger.peer).await;
-        self.node.tasks.check_running().and_then(|()| ledger.check_present())
+        let peer = to.target().resolve(&self.node.peers)?;
+        self.node.agent.ready(&peer.info).await;
+        self.node.tasks.check_running().and_then(|()| peer.check_present())
     }
 
     /// Wraps `value` in a reference that this worker owns and that others can fetch.
     pub fn share<T: Wire<M> + Sync, M>(&self, value: T) -> RRef<T> {
-        references::wrap(&self.node, value, Some(coding::write::<T, M>))
+        self.node.references.wrap(value, Some(coding::write::<T, M>))
     }
 
     /// Wraps any `value` in a reference that this worker owns. Others can pass the reference back
     /// in calls, but cannot fetch the value.
     pub fn keep<T: Send + Sync + 'static>(&self, value: T) -> RRef<T> {
-        references::wrap(&self.node, value, None)
+        self.node.references.wrap(value, None)
     }
 
     /// The timeout of calls that name none.
     pub fn default_timeout(&self) -> Option<Duration> {
-        *self.node.default_timeout.read()
+        self.node.calls.default_timeout()
     }
 
     /// Changes the default timeout. Calls in flight keep their deadlines.
     pub fn set_default_timeout(&self, timeout: impl Into<Option<Duration>>) {
-        *self.node.default_timeout.write() = timeout.into();
+        self.node.calls.set_default_timeout(timeout.into());
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::Worker;
+use super::{Worker, shutdown};
 use crate::kernel::error::{Error, Result};
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::runtime::deadline_after;
 use crate::services::calls::destination::Destination;
 use crate::services::group::collective::{Meeting, Purpose};
 use crate::services::group::events::GroupEvents;
-use crate::services::group::{shutdown, sync};
+use crate::services::group::sync;
 use crate::services::wire::Wire;
 
 /// The group.
@@ -26,12 +26,12 @@ impl Worker {
 
     /// Describes the member of that name or rank.
     pub fn peer(&self, who: impl Destination) -> Result<WorkerInfo> {
-        Ok(who.target().resolve(&self.node)?.peer.clone())
+        Ok(who.target().resolve(&self.node.peers)?.info.clone())
     }
 
     /// The members, by rank, this one included. A fixed group goes on listing those that are gone.
     pub fn roster(&self) -> Vec<WorkerInfo> {
-        self.node.peers.members().iter().map(|member| member.peer.clone()).collect()
+        self.node.peers.members().iter().map(|member| member.info.clone()).collect()
     }
 
     /// Whether this worker knows `peer` to have left or died. That never changes back.
@@ -49,7 +49,7 @@ impl Worker {
     /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn barrier(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         let (members, deadline) = (self.node.peers.members(), self.deadline(timeout));
-        Meeting::begin(&self.node, Purpose::Barrier, members, deadline)?
+        Meeting::begin(&self.node.group, Purpose::Barrier, members, deadline)?
             .exchange(())
             .await
             .map(drop)
@@ -67,7 +67,7 @@ impl Worker {
             .iter()
             .map(|member| self.node.peers.described(member))
             .collect::<Result<_>>()?;
-        Meeting::begin(&self.node, Purpose::Barrier, members, self.deadline(timeout))?
+        Meeting::begin(&self.node.group, Purpose::Barrier, members, self.deadline(timeout))?
             .exchange(())
             .await
             .map(drop)
@@ -84,7 +84,7 @@ impl Worker {
         timeout: impl Into<Option<Duration>>,
     ) -> Result<BTreeMap<String, T>> {
         let (members, deadline) = (self.node.peers.members(), self.deadline(timeout));
-        let values = Meeting::begin(&self.node, Purpose::AllGather, members, deadline)?
+        let values = Meeting::begin(&self.node.group, Purpose::AllGather, members, deadline)?
             .exchange(value)
             .await?;
         Ok(values.into_iter().map(|(member, value)| (member.name().to_owned(), value)).collect())
@@ -97,7 +97,7 @@ impl Worker {
     ///
     /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn sync(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        sync::sync(&self.node, self.deadline(timeout)).await
+        sync::sync(&self.node.group, self.deadline(timeout)).await
     }
 
     /// Stops in good order. The worker serves calls until then, and is stopped whatever the outcome.
@@ -131,6 +131,6 @@ impl Worker {
     }
 
     fn deadline(&self, timeout: impl Into<Option<Duration>>) -> Option<Instant> {
-        deadline_after(self.node.runtime().now(), timeout.into())
+        deadline_after(self.runtime().now(), timeout.into())
     }
 }

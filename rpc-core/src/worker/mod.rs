@@ -1,23 +1,26 @@
 //! What a user holds.
 
 mod builder;
+mod callback;
 mod calls;
 mod group;
+mod node;
+mod shutdown;
+mod snapshot;
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use builder::{Builder, Defaults};
 
-use crate::kernel::error::{Failure, Result};
+use self::node::{Node, StopOnDrop};
+use crate::kernel::error::{Error, Failure, Result};
 use crate::kernel::future::RpcFuture;
+use crate::kernel::identity::WorkerInfo;
 use crate::kernel::runtime::{Runtime, deadline_after, until};
-use crate::services::calls::destination::Destination;
 use crate::services::extension::Extension;
-use crate::services::node::{Node, StopOnDrop};
-use crate::services::snapshot::{self, SNAPSHOT, Snapshot};
 
 /// A member of a group: it calls functions on the others, and serves their calls.
 ///
@@ -30,14 +33,22 @@ pub struct Worker {
     _keep_running: Option<Arc<StopOnDrop>>,
 }
 
+/// For what the worker itself owns, and must hand it to handlers or extensions.
+pub(crate) struct WeakWorker {
+    node: Weak<Node>,
+    info: WorkerInfo,
+}
+
+impl WeakWorker {
+    pub(crate) fn upgrade(&self) -> Result<Worker> {
+        self.node.upgrade().map(Worker::borrowed).ok_or_else(|| Error::not_running(&self.info))
+    }
+}
+
 impl Worker {
     /// A handle that does not keep the worker running, as given to handlers and extensions.
-    pub(crate) fn borrowed(node: Arc<Node>) -> Self {
+    fn borrowed(node: Arc<Node>) -> Self {
         Self { node, _keep_running: None }
-    }
-
-    pub(crate) fn node(&self) -> &Arc<Node> {
-        &self.node
     }
 
     /// A handle that does not keep the worker running, for values that the worker itself may own.
@@ -69,7 +80,7 @@ impl Worker {
 
     /// Waits for `duration` on the worker's runtime. Dropping the future ends the wait.
     pub async fn sleep(&self, duration: Duration) {
-        let runtime = self.node.runtime();
+        let runtime = &**self.runtime();
         until(runtime, deadline_after(runtime.now(), Some(duration)), std::future::pending::<()>())
             .await;
     }
@@ -84,18 +95,6 @@ impl Worker {
         let found =
             self.node.extensions.iter().find(|extension| (&***extension as &dyn Any).is::<E>())?;
         (found.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
-    }
-
-    /// What this worker is doing.
-    pub fn snapshot(&self) -> Snapshot {
-        snapshot::take(&self.node)
-    }
-
-    /// What another worker is doing, with no more than its thousand oldest calls.
-    ///
-    /// Dropping the future cancels the call.
-    pub fn snapshot_of(&self, peer: impl Destination) -> RpcFuture<Snapshot> {
-        self.call(peer, SNAPSHOT, ())
     }
 }
 

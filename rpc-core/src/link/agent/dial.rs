@@ -26,7 +26,7 @@ enum Attempt {
     Refused(Error),
 }
 
-/// Connects `link`, or ends it. The watch ends it if that takes longer than the silence limit.
+/// Connects `link`, or ends it. The watchdog ends it if that takes longer than the silence limit.
 pub(super) async fn connect(link: Arc<Link>) {
     let keep_trying = async {
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(250));

@@ -1,4 +1,4 @@
-//! What all of an agent's links share, and the watch that keeps them alive.
+//! What all of an agent's links share, and the watchdog that keeps them alive.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::accept::accept_all;
 use super::link::Link;
 use super::peer::{Ending, Peer};
-use super::vital::Vitals;
+use super::watchdog::WatchdogTasks;
 use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, Departure, RequestCallback};
 use crate::kernel::error::{Error, ErrorKind, Result};
@@ -36,12 +36,12 @@ pub(super) struct Hub {
     pub(super) budgets: Arc<Budgets>,
     /// Set when the agent begins to leave, with the error that made it.
     pub(super) leaving: OnceLock<Option<Error>>,
-    pub(super) dials: Vitals,
-    pub(super) handshakes: Vitals,
-    listeners: Vitals,
+    pub(super) dials: WatchdogTasks,
+    pub(super) handshakes: WatchdogTasks,
+    listeners: WatchdogTasks,
     /// Taken when the agent stops.
     callback: Mutex<Option<Arc<dyn RequestCallback>>>,
-    watch: Mutex<Option<Box<dyn Send + Sync>>>,
+    watchdog: Mutex<Option<Box<dyn Send + Sync>>>,
     peers: RwLock<FxHashMap<Incarnation, Arc<Peer>>>,
     gone: Mutex<VecDeque<Incarnation>>,
 }
@@ -59,11 +59,11 @@ impl Hub {
             config,
             transports,
             leaving: OnceLock::new(),
-            dials: Vitals::default(),
-            handshakes: Vitals::default(),
-            listeners: Vitals::default(),
+            dials: WatchdogTasks::default(),
+            handshakes: WatchdogTasks::default(),
+            listeners: WatchdogTasks::default(),
             callback: Mutex::new(Some(callback)),
-            watch: Mutex::default(),
+            watchdog: Mutex::default(),
             peers: RwLock::default(),
             gone: Mutex::default(),
         })
@@ -84,10 +84,10 @@ impl Hub {
                 now.saturating_duration_since(std::mem::replace(&mut last, now)).min(3 * period),
             );
         };
-        let watch = self.runtime().every(period, Box::new(tick));
+        let watchdog = self.runtime().every(period, Box::new(tick));
         let no_thread =
-            |cause| Error::new(ErrorKind::Io, format!("cannot start the watch thread: {cause}"));
-        *self.watch.lock() = Some(watch.map_err(no_thread)?);
+            |cause| Error::new(ErrorKind::Io, format!("cannot start the watchdog thread: {cause}"));
+        *self.watchdog.lock() = Some(watchdog.map_err(no_thread)?);
         listeners.for_each(|listener| {
             self.listeners.spawn(self.runtime(), accept_all(self.clone(), listener))
         });
@@ -95,7 +95,9 @@ impl Hub {
     }
 
     fn tick(&self, elapsed: Duration) {
-        [&self.listeners, &self.handshakes, &self.dials].into_iter().for_each(Vitals::poll_all);
+        [&self.listeners, &self.handshakes, &self.dials]
+            .into_iter()
+            .for_each(WatchdogTasks::poll_all);
         let links = self.links();
         let rescue_interval = LONGEST_TICK * (links.len() / RESCUES_PER_TICK) as u32;
         links.iter().for_each(|link| link.tick(elapsed, rescue_interval));
@@ -157,11 +159,11 @@ impl Hub {
 
     pub(super) fn stop(&self) {
         let callback = self.callback.lock().take();
-        let watch = self.watch.lock().take();
-        drop((watch, callback));
+        let watchdog = self.watchdog.lock().take();
+        drop((watchdog, callback));
         [&self.handshakes, &self.dials]
             .into_iter()
-            .flat_map(Vitals::close)
+            .flat_map(WatchdogTasks::close)
             .for_each(|task| task.cancel());
         self.links().iter().for_each(|link| link.close(Ending::Stopped));
         // Last, because closing a listener may end its connections.

@@ -1,4 +1,17 @@
 //! One link: a session, the connection that carries it, and the handlers that it has started.
+//!
+//! # Locks
+//!
+//! They are taken in the order `io`, `liveness`, `session`, `timer`, and any may be left out. The hub's
+//! and the peer's locks are not held while one of these is taken. Effects are collected under
+//! `session`, and [performed](Link::perform) once every lock has been released.
+//!
+//! # Who wakes whom
+//!
+//! The driver does the link's work, and `waker` wakes it. The connection is always polled with that
+//! waker, so whoever else reads or writes (a caller, a handler's task, the watchdog) leaves no
+//! wake-up behind for itself. They wake the driver if they leave output unwritten, bring a deadline
+//! forward, or close the link. `relieved` wakes the callers that wait for room.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -15,7 +28,7 @@ use super::driver::Driver;
 use super::hub::Hub;
 use super::peer::{Ending, Peer};
 use super::pump::{Io, Reading};
-use super::vital::Signal;
+use super::watchdog::Signal;
 use crate::kernel::agent::{Canceller, Completion, Request, RequestCallback};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::latch::Latch;
@@ -28,31 +41,53 @@ const HEARTBEATS_PER_SILENCE_LIMIT: u32 = 10;
 pub(super) struct Link {
     pub(super) hub: Arc<Hub>,
     pub(super) peer: Arc<Peer>,
-    pub(super) was_dialled: bool,
+    pub(super) side: Side,
     pub(super) closed: Latch<()>,
     callback: Arc<dyn RequestCallback>,
-    /// Whoever holds `io` may take `session`, but not the other way round.
     pub(super) io: Mutex<Option<Io>>,
     pub(super) session: Mutex<Session>,
     is_open: AtomicBool,
     relieved: Event,
-    pulse: Mutex<Pulse>,
+    liveness: Mutex<Liveness>,
     pub(super) heard: AtomicBool,
 
     pub(super) signal: Arc<Signal>,
-    /// Wakes the driver. The connection is always polled with this, whoever polls it.
+    /// Wakes the driver.
     pub(super) waker: Waker,
-    /// When the driver's timer will fire. Take it inside `session`.
+    /// When the driver's timer will fire.
     pub(super) timer: Mutex<Option<Instant>>,
     /// Whether the driver is sure to run again without being woken.
     pub(super) is_polling: AtomicBool,
     /// Whether someone else has written since the driver last ran, so that an answer is due.
     pub(super) has_written: AtomicBool,
-    /// Whether the driver has run since the watch last came.
+    /// Whether the driver has run since the watchdog last came.
     pub(super) was_driven: AtomicBool,
 }
 
-struct Pulse {
+/// Which end of the connection this is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Dialled,
+    Accepted,
+}
+
+/// Where a handler is first polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum FirstPoll {
+    /// On this thread, which is an executor's, with no request's scope around it.
+    Inline,
+    InTask,
+}
+
+/// What is to be done about output that has just been queued.
+struct Queued {
+    /// Whether writing it from this thread is cheap.
+    write_now: bool,
+    /// Whether the driver has work even if all of it is written.
+    needs_driver: bool,
+}
+
+struct Liveness {
     silent_for: Duration,
     since_rescue: Duration,
     since_heartbeat: Duration,
@@ -70,7 +105,7 @@ impl Link {
     pub(super) fn new(
         hub: &Arc<Hub>,
         peer: &Arc<Peer>,
-        was_dialled: bool,
+        side: Side,
         silent_for: Duration,
     ) -> Result<Arc<Self>> {
         let signal = Arc::new(Signal::default());
@@ -78,13 +113,13 @@ impl Link {
             callback: hub.callback()?,
             hub: hub.clone(),
             peer: peer.clone(),
-            was_dialled,
+            side,
             closed: Latch::default(),
             io: Mutex::new(None),
             session: Mutex::new(Session::new(hub.budgets.clone())),
             is_open: AtomicBool::new(false),
             relieved: Event::new(),
-            pulse: Mutex::new(Pulse {
+            liveness: Mutex::new(Liveness {
                 silent_for,
                 since_rescue: Duration::ZERO,
                 since_heartbeat: Duration::ZERO,
@@ -119,7 +154,7 @@ impl Link {
         peers_silence_limit: Duration,
     ) {
         let strictest = peers_silence_limit.min(self.hub.config.silence_limit);
-        self.pulse.lock().heartbeat_interval = strictest / HEARTBEATS_PER_SILENCE_LIMIT;
+        self.liveness.lock().heartbeat_interval = strictest / HEARTBEATS_PER_SILENCE_LIMIT;
         self.heard.store(true, Relaxed);
         *self.io.lock() = Some(Io::new(connection, self.hub.config.limits));
         self.session.lock().open(peers_credit);
@@ -142,7 +177,7 @@ impl Link {
         let is_earliest = |deadline| self.timer.lock().is_none_or(|timer| deadline < timer);
         let (write_now, needs_driver) = (session.should_write(), deadline.is_some_and(is_earliest));
         drop(session);
-        self.send_queued(write_now, needs_driver);
+        self.send_queued(Queued { write_now, needs_driver });
         Canceller::new(move || {
             let mut effects = vec![Effect::Relieve];
             self.session.lock().give_up(
@@ -151,12 +186,12 @@ impl Link {
                 &mut effects,
             );
             self.waker.wake_by_ref();
-            self.perform(effects, false);
+            self.perform(effects, FirstPoll::InTask);
         })
     }
 
     /// Writes from this thread if that is cheap, which spares a hop, and else leaves it to the driver.
-    fn send_queued(&self, write_now: bool, needs_driver: bool) {
+    fn send_queued(&self, Queued { write_now, needs_driver }: Queued) {
         let is_written = write_now && self.try_write();
         self.has_written.store(true, SeqCst);
         let should_start_polling =
@@ -175,13 +210,16 @@ impl Link {
         }
     }
 
-    /// `inline` says whether this thread is an executor's, with no request's scope around it.
-    pub(super) fn perform(self: &Arc<Self>, effects: Vec<Effect>, inline: bool) -> Handoffs {
+    pub(super) fn perform(
+        self: &Arc<Self>,
+        effects: Vec<Effect>,
+        first_poll: FirstPoll,
+    ) -> Handoffs {
         let mut handoffs = Handoffs::default();
         for effect in effects {
             match effect {
                 Effect::Start { id, request } => {
-                    handoffs.spawned |= self.start_handler(id, request, inline)
+                    handoffs.spawned |= self.start_handler(id, request, first_poll)
                 }
                 Effect::Complete(completion, outcome) => {
                     handoffs.completed = true;
@@ -197,7 +235,7 @@ impl Link {
     }
 
     /// Says whether the handler needed a task.
-    fn start_handler(self: &Arc<Self>, id: u64, request: Message, inline: bool) -> bool {
+    fn start_handler(self: &Arc<Self>, id: u64, request: Message, first_poll: FirstPoll) -> bool {
         let link = self.clone();
         let mut handler = Box::pin(async move {
             let processing =
@@ -209,7 +247,7 @@ impl Link {
             link.hub.config.limits.check(&reply).map_err(|error| error.with_may_have_run(true))?;
             Ok(reply)
         });
-        if inline
+        if first_poll == FirstPoll::Inline
             && let Poll::Ready(outcome) =
                 handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         {
@@ -233,7 +271,7 @@ impl Link {
             let (write_now, needs_driver) =
                 (session.should_write(), session.has_waiting_requests());
             drop(session);
-            link.send_queued(write_now, needs_driver);
+            link.send_queued(Queued { write_now, needs_driver });
             link.hub.budgets.wake_starved();
         }));
         true
@@ -244,28 +282,28 @@ impl Link {
         self.session.lock().expire(now, &mut effects);
         if !effects.is_empty() {
             self.waker.wake_by_ref();
-            self.perform(effects, false);
+            self.perform(effects, FirstPoll::InTask);
         }
     }
 
-    /// Does on the watch's thread what cannot wait for an executor that may be busy.
+    /// Does on the watchdog's thread what cannot wait for an executor that may be busy.
     /// The connection is tried with each heartbeat, and else once in `rescue_interval`.
     pub(super) fn tick(self: &Arc<Self>, elapsed: Duration, rescue_interval: Duration) {
-        let mut pulse = self.pulse.lock();
-        pulse.since_heartbeat += elapsed;
-        pulse.since_rescue += elapsed;
-        let mut rescue = pulse.since_rescue >= rescue_interval;
-        if pulse.since_heartbeat >= pulse.heartbeat_interval && !self.is_to_self() {
-            pulse.since_heartbeat = Duration::ZERO;
+        let mut liveness = self.liveness.lock();
+        liveness.since_heartbeat += elapsed;
+        liveness.since_rescue += elapsed;
+        let mut rescue = liveness.since_rescue >= rescue_interval;
+        if liveness.since_heartbeat >= liveness.heartbeat_interval && !self.is_to_self() {
+            liveness.since_heartbeat = Duration::ZERO;
             self.session.lock().heartbeat();
             rescue = true;
         }
         // Reading is left to a driver that runs, since each request read here would need a task.
         let was_driven = self.was_driven.swap(false, Relaxed);
         if rescue {
-            pulse.since_rescue = if was_driven { rescue_interval } else { Duration::ZERO };
+            liveness.since_rescue = if was_driven { rescue_interval } else { Duration::ZERO };
         }
-        drop(pulse);
+        drop(liveness);
         // No call is to time out while its reply lies unread.
         let now = self.hub.runtime().now();
         let is_due = self.session.lock().first_deadline().is_some_and(|deadline| deadline <= now);
@@ -278,42 +316,42 @@ impl Link {
         if needs_driver {
             self.waker.wake_by_ref();
         }
-        let (limit, mut pulse) = (self.hub.config.silence_limit, self.pulse.lock());
+        let (limit, mut liveness) = (self.hub.config.silence_limit, self.liveness.lock());
         let is_alive = self.heard.swap(false, Relaxed) || self.is_to_self();
-        pulse.silent_for = if is_alive { Duration::ZERO } else { pulse.silent_for + elapsed };
-        if pulse.silent_for >= limit {
-            drop(pulse);
+        liveness.silent_for = if is_alive { Duration::ZERO } else { liveness.silent_for + elapsed };
+        if liveness.silent_for >= limit {
+            drop(liveness);
             self.close(Ending::Dead(format!("it has been silent for {limit:?}")));
         }
     }
 
     pub(super) fn drain(&self, cause: Option<Error>) {
         self.session.lock().drain(cause);
-        self.send_queued(true, true);
+        self.send_queued(Queued { write_now: true, needs_driver: true });
     }
 
     pub(super) fn close(self: &Arc<Self>, ending: Ending) {
-        let Some(aftermath) = self.peer.detach(&self.hub, self, ending) else { return };
+        let Some(detached) = self.peer.detach(&self.hub, self, ending) else { return };
         let mut effects = Vec::new();
-        self.session.lock().close(&aftermath.error, &mut effects);
+        self.session.lock().close(&detached.error, &mut effects);
         self.closed.set(());
         self.release_connection_if_closed();
         self.waker.wake_by_ref();
-        if aftermath.redial {
+        if detached.redial {
             let silent_for = if self.heard.load(Relaxed) {
                 Duration::ZERO
             } else {
-                self.pulse.lock().silent_for
+                self.liveness.lock().silent_for
             };
             // It fails only if the peer is gone by now, or this worker has stopped.
             let _ = self.peer.link_silent_for(&self.hub, silent_for);
         }
         // Before the calls fail, so that their callers find the peer gone already.
-        if let Some(departure) = aftermath.departure {
+        if let Some(departure) = detached.departure {
             self.hub.report_gone(&self.peer.contact.worker, departure);
         }
-        aftermath.others_to_close.iter().for_each(|other| other.close(Ending::Stopped));
-        self.perform(effects, false);
+        detached.others_to_close.iter().for_each(|other| other.close(Ending::Stopped));
+        self.perform(effects, FirstPoll::InTask);
     }
 
     /// If someone is using the connection just now, they call this again when they are done.

@@ -9,7 +9,7 @@ mod listen;
 mod peer;
 mod polling;
 mod pump;
-mod vital;
+mod watchdog;
 
 use std::fmt;
 use std::marker::PhantomData;

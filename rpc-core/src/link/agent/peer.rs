@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::dial;
 use super::hub::Hub;
-use super::link::Link;
+use super::link::{Link, Side};
 use crate::kernel::agent::Departure;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::Contact;
@@ -31,7 +31,7 @@ pub(super) struct Peer {
 struct State {
     links: Links,
     /// It has said goodbye, and is gone once its other link has delivered what it holds.
-    farewell: Option<Error>,
+    goodbye: Option<Error>,
     gone: Option<Error>,
 }
 
@@ -47,7 +47,7 @@ pub(super) enum Ending {
 }
 
 /// What follows from the end of a link.
-pub(super) struct Aftermath {
+pub(super) struct Detached {
     pub(super) error: Error,
     pub(super) departure: Option<Departure>,
     pub(super) others_to_close: Links,
@@ -84,9 +84,9 @@ impl Peer {
         if let Some(error) = &state.gone {
             return Err(error.clone());
         }
-        let link = Link::new(hub, self, true, silence)?;
+        let link = Link::new(hub, self, Side::Dialled, silence)?;
         let other_end =
-            link.is_to_self().then(|| Link::new(hub, self, false, silence)).transpose()?;
+            link.is_to_self().then(|| Link::new(hub, self, Side::Accepted, silence)).transpose()?;
         state.links.extend([link.clone()].into_iter().chain(other_end.clone()));
         drop(state);
         link.spawn_driver();
@@ -113,10 +113,11 @@ impl Peer {
         theirs: &Introduction,
     ) {
         let mut state = self.state.lock();
-        let (None, Ok(link)) = (&state.gone, Link::new(hub, self, false, Duration::ZERO)) else {
+        let (None, Ok(link)) = (&state.gone, Link::new(hub, self, Side::Accepted, Duration::ZERO))
+        else {
             return;
         };
-        let earlier = state.links.iter().find(|link| !link.was_dialled).cloned();
+        let earlier = state.links.iter().find(|link| link.side == Side::Accepted).cloned();
         state.links.push(link.clone());
         drop(state);
         link.spawn_driver();
@@ -131,7 +132,7 @@ impl Peer {
     }
 
     /// Removes a link that is ending, unless someone else has.
-    pub(super) fn detach(&self, hub: &Hub, link: &Arc<Link>, ending: Ending) -> Option<Aftermath> {
+    pub(super) fn detach(&self, hub: &Hub, link: &Arc<Link>, ending: Ending) -> Option<Detached> {
         let (peer, mut state) = (&self.contact.worker, self.state.lock());
         let place = state.links.iter().position(|other| Arc::ptr_eq(other, link))?;
         state.links.remove(place);
@@ -145,24 +146,24 @@ impl Peer {
             Ending::Goodbye(cause) => {
                 let because =
                     cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
-                state.farewell.insert(lost(format!("{peer} has shut down{because}"))).clone()
+                state.goodbye.insert(lost(format!("{peer} has shut down{because}"))).clone()
             }
         };
-        let error = state.gone.clone().or_else(|| state.farewell.clone()).unwrap_or(error);
-        let mut aftermath =
-            Aftermath { error, departure: None, others_to_close: Links::new(), redial: false };
+        let error = state.gone.clone().or_else(|| state.goodbye.clone()).unwrap_or(error);
+        let mut detached =
+            Detached { error, departure: None, others_to_close: Links::new(), redial: false };
         if is_stopping || state.gone.is_some() || state.links.iter().any(|link| link.is_open()) {
-            return Some(aftermath);
+            return Some(detached);
         }
-        if state.farewell.is_none() && !is_dead {
+        if state.goodbye.is_none() && !is_dead {
             // Whether the peer takes a new connection tells whether it is alive.
-            aftermath.redial = hub.leaving.get().is_none() && !link.is_to_self();
-            return Some(aftermath);
+            detached.redial = hub.leaving.get().is_none() && !link.is_to_self();
+            return Some(detached);
         }
-        let how = if state.farewell.is_some() { Departure::Left } else { Departure::Died };
-        state.gone = Some(aftermath.error.clone());
-        aftermath.departure = Some(how(aftermath.error.clone()));
-        aftermath.others_to_close = state.links.clone();
-        Some(aftermath)
+        let how = if state.goodbye.is_some() { Departure::Left } else { Departure::Died };
+        state.gone = Some(detached.error.clone());
+        detached.departure = Some(how(detached.error.clone()));
+        detached.others_to_close = state.links.clone();
+        Some(detached)
     }
 }

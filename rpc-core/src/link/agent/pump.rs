@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
-use super::link::{Handoffs, Link};
+use super::link::{FirstPoll, Handoffs, Link};
 use super::peer::Ending;
 use crate::kernel::settings::Limits;
 use crate::link::Connection;
@@ -28,7 +28,7 @@ pub(super) enum Reading {
     Polling,
     /// By the driver, which is to be woken if there is nothing.
     Waiting,
-    /// By the watch, on whose thread no handler may run.
+    /// By the watchdog, on whose thread no handler may run.
     Rescue,
 }
 
@@ -69,7 +69,9 @@ impl Link {
         self.session.lock().start_waiting(&self.waker, &mut effects);
 
         let has_effects = !effects.is_empty();
-        let handoffs = self.perform(effects, reading != Reading::Rescue);
+        let first_poll =
+            if reading == Reading::Rescue { FirstPoll::InTask } else { FirstPoll::Inline };
+        let handoffs = self.perform(effects, first_poll);
         let has_moved = match (written, read) {
             // The peer's last words may still be there to read, and the write will fail again.
             (Err(_), Ok(true)) => true,
@@ -149,7 +151,7 @@ impl Link {
                 self.session.lock().receive(inbound, effects).map_err(violation)?;
             }
             total += received;
-            // The watch comes too seldom to stop early.
+            // The watchdog comes too seldom to stop early.
             let is_done = !effects.is_empty() || !io.decoder.expects_more();
             if total >= TURN_BYTES || (is_done && reading != Reading::Rescue) {
                 return Ok(true);

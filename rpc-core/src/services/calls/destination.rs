@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
-use crate::services::ledger::Ledger;
-use crate::services::node::Node;
+use crate::services::peer_state::PeerState;
+use crate::services::peers::Peers;
 
 /// A callee: a name, a rank, a [`WorkerInfo`], or a reference, which stands for its owner.
 pub trait Destination {
@@ -55,17 +55,20 @@ impl<'a> Target<'a> {
         Self { timeout: Timeout::Chosen(timeout), ..self }
     }
 
-    pub(crate) fn resolve(&self, node: &Node) -> Result<Arc<Ledger>> {
+    pub(crate) fn resolve(&self, peers: &Peers) -> Result<Arc<PeerState>> {
         match self.who {
-            Who::Named(name) => node.peers.named(name),
-            Who::Ranked(rank) => node.peers.ranked(rank),
-            Who::Described(peer) => node.peers.described(peer),
+            Who::Named(name) => peers.named(name),
+            Who::Ranked(rank) => peers.ranked(rank),
+            Who::Described(peer) => peers.described(peer),
         }
     }
 
-    pub(crate) fn timeout(&self, node: &Node) -> Option<Duration> {
+    pub(super) fn timeout_or(
+        &self,
+        default: impl FnOnce() -> Option<Duration>,
+    ) -> Option<Duration> {
         match self.timeout {
-            Timeout::Default => *node.default_timeout.read(),
+            Timeout::Default => default(),
             Timeout::Chosen(timeout) => timeout,
         }
     }

@@ -1,6 +1,5 @@
 //! The functions that a worker serves, with their types erased.
 
-use std::any::type_name;
 use std::future::Future;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,15 +7,17 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+use super::Calls;
 use super::function::{Class, RemoteFn};
+use super::settling::all_confirmed;
 use crate::kernel::error::{Error, ErrorKind, Failure, Result};
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::{Message, MessageKind};
 use crate::kernel::runtime::BoxFuture;
 use crate::kernel::scope::Scope;
-use crate::services::node::Node;
-use crate::services::references::{self, Value};
+use crate::services::extension::CallForm;
 use crate::services::wire::coding::{self, Coded};
+use crate::services::wire::value::{Value, unsendable};
 use crate::worker::Worker;
 
 /// What a handler knows about the call that it serves.
@@ -41,11 +42,7 @@ impl Call {
     /// When the caller will stop waiting, as far as it knew when it made the call: the earlier of the
     /// call's own deadline and that of the request that it was serving.
     pub fn deadline(&self) -> Option<Instant> {
-        self.scope.frame.deadline
-    }
-
-    pub(crate) fn node(&self) -> &Arc<Node> {
-        self.worker.node()
+        self.scope.request.deadline
     }
 }
 
@@ -61,8 +58,14 @@ pub(crate) enum Returned {
 }
 
 pub(crate) trait Handler: Send + Sync {
-    /// Runs the function, and either encodes its result or, if asked to `keep` it, wraps it.
-    fn run(&self, call: Call, request: Message, keep: bool) -> BoxFuture<'_, Result<Returned>>;
+    /// Runs the function, and either encodes its result or, for [`CallForm::Reference`], wraps it.
+    fn run<'a>(
+        &'a self,
+        calls: &'a Calls,
+        call: Call,
+        request: Message,
+        form: CallForm,
+    ) -> BoxFuture<'a, Result<Returned>>;
 }
 
 pub(super) struct Served {
@@ -89,7 +92,23 @@ impl Functions {
         R: Send + Sync + 'static,
         F: Future<Output = Result<R, Failure>> + Send + 'static,
     {
-        self.add_untyped(function.name, function.class, Box::new(Typed { function, handler }));
+        self.add_typed(function, move |_, call, arguments| handler(call, arguments));
+    }
+
+    /// Adds a function of `service`, whose handler is given that.
+    pub(crate) fn add_with<S, A, R, F>(
+        &mut self,
+        service: &Arc<S>,
+        function: RemoteFn<A, R>,
+        handler: impl Fn(Arc<S>, Call, A) -> F + Send + Sync + 'static,
+    ) where
+        S: Send + Sync + 'static,
+        A: Send + 'static,
+        R: Send + Sync + 'static,
+        F: Future<Output = Result<R, Failure>> + Send + 'static,
+    {
+        let service = service.clone();
+        self.add(function, move |call, arguments| handler(service.clone(), call, arguments));
     }
 
     pub(crate) fn add_blocking<A: Send + 'static, R: Send + Sync + 'static>(
@@ -98,12 +117,23 @@ impl Functions {
         handler: impl Fn(Call, A) -> Result<R, Failure> + Send + Sync + 'static,
     ) {
         let handler = Arc::new(handler);
-        self.add(function, move |call, arguments| {
-            let (handler, tasks, scope) =
-                (handler.clone(), call.node().tasks.clone(), call.scope.clone());
-            let job = tasks.spawn_blocking(scope, move || Ok(handler(call, arguments)?));
+        self.add_typed(function, move |calls, call, arguments| {
+            let (handler, scope) = (handler.clone(), call.scope.clone());
+            let job = calls.tasks.spawn_blocking(scope, move || Ok(handler(call, arguments)?));
             async { Ok(job.await?) }
         });
+    }
+
+    fn add_typed<A, R, F>(
+        &mut self,
+        function: RemoteFn<A, R>,
+        handler: impl Fn(&Calls, Call, A) -> F + Send + Sync + 'static,
+    ) where
+        A: Send + 'static,
+        R: Send + Sync + 'static,
+        F: Future<Output = Result<R, Failure>> + Send + 'static,
+    {
+        self.add_untyped(function.name, function.class, Box::new(Typed { function, handler }));
     }
 
     pub(crate) fn add_untyped(
@@ -149,28 +179,30 @@ impl<A, R, H, F> Handler for Typed<A, R, H>
 where
     A: Send + 'static,
     R: Send + Sync + 'static,
-    H: Fn(Call, A) -> F + Send + Sync,
+    H: Fn(&Calls, Call, A) -> F + Send + Sync,
     F: Future<Output = Result<R, Failure>> + Send,
 {
-    fn run(&self, call: Call, request: Message, keep: bool) -> BoxFuture<'_, Result<Returned>> {
+    fn run<'a>(
+        &'a self,
+        calls: &'a Calls,
+        call: Call,
+        request: Message,
+        form: CallForm,
+    ) -> BoxFuture<'a, Result<Returned>> {
         Box::pin(async move {
-            let node = call.node().clone();
-            let arguments = coding::decode(Some(&node), self.function.read_arguments, request)?;
-            references::all_confirmed(arguments.references).await;
-            let outcome = (self.handler)(call, arguments.value).await;
+            let registry = Some(&calls.registry);
+            let arguments = coding::decode(registry, self.function.read_arguments, request)?;
+            all_confirmed(arguments.references).await;
+            let outcome = (self.handler)(calls, call, arguments.value).await;
             let result = outcome.map_err(|failure| failure.into_error().with_may_have_run(true))?;
             let write = self.function.result.map(|(write, _)| write);
-            if keep {
+            if form == CallForm::Reference {
                 return Ok(Returned::Kept(Value::new(result, write)));
             }
             let encoded = write
                 .ok_or_else(unsendable::<R>)
-                .and_then(|write| coding::encode(Some(&node), |payload| write(&result, payload)));
+                .and_then(|write| coding::encode(registry, |payload| write(&result, payload)));
             encoded.map(Returned::Reply).map_err(|error| error.with_may_have_run(true))
         })
     }
-}
-
-pub(crate) fn unsendable<T>() -> Error {
-    Error::new(ErrorKind::Encode, format!("a `{}` cannot be sent: it is opaque", type_name::<T>()))
 }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::message::{HeaderId, Message};
+use crate::kernel::tasks::ActivityId;
 use crate::services::extension::CallForm;
 
 const STAMP: HeaderId = HeaderId(0);
 const NO_DEADLINE: u64 = u64::MAX;
 
 pub(super) struct Stamp {
-    /// The call's number on the caller.
-    pub(super) serial: u64,
+    pub(super) call: ActivityId,
     /// Time left, not a time of day, so that hosts need not agree on the clock.
     pub(super) remaining: Option<Duration>,
     pub(super) form: CallForm,
@@ -21,19 +21,19 @@ impl Stamp {
     pub(super) fn write(&self, request: &mut Message) {
         let micros = self.remaining.and_then(|remaining| remaining.as_micros().try_into().ok());
         let mut bytes = [self.form as u8; 17];
-        bytes[..8].copy_from_slice(&self.serial.to_le_bytes());
+        bytes[..8].copy_from_slice(&self.call.0.to_le_bytes());
         bytes[8..16].copy_from_slice(&micros.unwrap_or(NO_DEADLINE).to_le_bytes());
         request.headers.insert(STAMP, &bytes);
     }
 
     pub(super) fn read(request: &Message) -> Result<Self> {
         let parse = |bytes: &[u8]| {
-            let (serial, rest) = bytes.split_first_chunk()?;
+            let (call, rest) = bytes.split_first_chunk()?;
             let (micros, rest) = rest.split_first_chunk()?;
             let forms = [CallForm::Future, CallForm::Blocking, CallForm::Reference];
             let micros = Some(u64::from_le_bytes(*micros)).filter(|micros| *micros != NO_DEADLINE);
             Some(Self {
-                serial: u64::from_le_bytes(*serial),
+                call: ActivityId(u64::from_le_bytes(*call)),
                 remaining: micros.map(Duration::from_micros),
                 form: *forms.get(usize::from(*rest.first()?))?,
             })

@@ -8,17 +8,15 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::roster;
 use super::tickets::{Answers, Ticket, Tickets};
+use super::{GroupState, roster};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
 use crate::kernel::runtime::{deadline_after, until};
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
-use crate::services::calls::outgoing::deliver;
-use crate::services::ledger::Ledger;
-use crate::services::node::Node;
+use crate::services::peer_state::PeerState;
 use crate::services::wire::{Packed, Wire};
 
 /// How long past its timeout a participant waits for the coordinator to say who is missing.
@@ -70,34 +68,34 @@ struct Coordinated {
 
 /// This worker's part in one round, which may have several steps.
 pub(crate) struct Meeting<'a> {
-    node: &'a Arc<Node>,
-    pub(super) members: Vec<Arc<Ledger>>,
+    group: &'a Arc<GroupState>,
+    pub(super) members: Vec<Arc<PeerState>>,
     round: RoundId,
     pub(super) deadline: Option<Instant>,
 }
 
 impl<'a> Meeting<'a> {
     pub(crate) fn begin(
-        node: &'a Arc<Node>,
+        group: &'a Arc<GroupState>,
         purpose: Purpose,
-        mut members: Vec<Arc<Ledger>>,
+        mut members: Vec<Arc<PeerState>>,
         deadline: Option<Instant>,
     ) -> Result<Self> {
-        node.tasks.check_running()?;
-        members.sort_by(|a, b| a.peer.cmp(&b.peer));
-        members.dedup_by(|a, b| a.peer == b.peer);
-        if members.iter().all(|member| member.peer != node.info) {
+        group.tasks.check_running()?;
+        members.sort_by(|a, b| a.info.cmp(&b.info));
+        members.dedup_by(|a, b| a.info == b.info);
+        if members.iter().all(|member| member.info != group.info) {
             return Err(Error::invalid(format!(
                 "{} is not among the workers that are to meet",
-                node.info
+                group.info
             )));
         }
-        let ids: Vec<_> = members.iter().map(|member| member.peer.incarnation()).collect();
-        let mut begun = node.group.collectives.begun.lock();
+        let ids: Vec<_> = members.iter().map(|member| member.info.incarnation()).collect();
+        let mut begun = group.collectives.begun.lock();
         let number = begun.entry((purpose, ids.clone())).or_default();
         *number += 1;
         Ok(Self {
-            node,
+            group,
             members,
             round: RoundId { number: *number, step: 0, purpose, members: ids },
             deadline,
@@ -105,13 +103,13 @@ impl<'a> Meeting<'a> {
     }
 
     pub(super) fn coordinator(&self) -> &WorkerInfo {
-        self.members.first().map_or(&self.node.info, |first| &first.peer)
+        self.members.first().map_or(&self.group.info, |first| &first.info)
     }
 
     /// On the coordinator, waits until the next step has failed without it, as when another's timeout ends.
     pub(super) async fn next_step_fails(&self) {
         let next = RoundId { step: self.round.step + 1, ..self.round.clone() };
-        let collectives = &self.node.group.collectives;
+        let collectives = &self.group.collectives;
         let outcome =
             collectives.coordinated.lock().rounds.entry(next).or_default().outcome.clone();
         outcome.wait().await;
@@ -123,38 +121,36 @@ impl<'a> Meeting<'a> {
         value: T,
     ) -> Result<Vec<(WorkerInfo, T)>> {
         self.round.step += 1;
-        let now = self.node.runtime().now();
-        let patience = self.deadline.map(|deadline| deadline.saturating_duration_since(now));
-        let (ticket, coordinator) =
-            (self.node.group.collectives.tickets.draw(), self.coordinator());
-        let arguments = (self.round.clone(), ticket.0, patience, Packed::new(&value)?);
+        let now = self.group.runtime().now();
+        let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(now));
+        let (ticket, coordinator) = (self.group.collectives.tickets.draw(), self.coordinator());
+        let arguments = (self.round.clone(), ticket.0, time_left, Packed::new(&value)?);
         drop(value);
-        let answer = async { deliver(self.node, coordinator, MEET, arguments).await.0 };
+        let answer = self.group.calls.deliver(coordinator, MEET, arguments);
         let cut_off = self.deadline.map(|deadline| deadline.max(now) + VERDICT_GRACE);
         let late =
             || Err(Error::new(ErrorKind::Timeout, format!("timed out waiting for {coordinator}")));
-        let values = until(self.node.runtime(), cut_off, answer).await.unwrap_or_else(late)?;
-        let members = self.members.iter().map(|member| member.peer.clone());
+        let values = until(self.group.runtime(), cut_off, answer).await.unwrap_or_else(late)?;
+        let members = self.members.iter().map(|member| member.info.clone());
         members.zip(values).map(|(member, value)| Ok((member, value.unpack()?))).collect()
     }
 }
 
-pub(super) fn serve(functions: &mut Functions) {
-    functions.add(MEET, |call, (id, ticket, patience, value)| async move {
-        let node = call.node();
-        node.group.joined().await?;
+pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
+    functions.add_with(group, MEET, |group, call, (id, ticket, time_left, value)| async move {
+        group.joined().await?;
         let stranger = || {
             Error::new(ErrorKind::UnknownWorker, "one of the workers that are to meet is unknown")
         };
         let members =
-            id.members.iter().map(|member| node.peers.known(*member).ok_or_else(stranger));
+            id.members.iter().map(|member| group.peers.known(*member).ok_or_else(stranger));
         let members: Vec<_> = members.collect::<Result<_>>()?;
-        members.iter().for_each(|member| roster::watch(node, member));
+        members.iter().for_each(|member| roster::watch(&group, member));
 
-        let collectives = &node.group.collectives;
+        let collectives = &group.collectives;
         let outcome = collectives.arrive(&id, &members, call.caller(), ticket, value)?;
-        let deadline = deadline_after(node.runtime().now(), patience);
-        if until(node.runtime(), deadline, outcome.wait()).await.is_none() {
+        let deadline = deadline_after(group.runtime().now(), time_left);
+        if until(group.runtime(), deadline, outcome.wait()).await.is_none() {
             collectives.expire(&id, &members);
         }
         Ok(outcome.wait().await.clone()?)
@@ -165,7 +161,7 @@ impl Collectives {
     fn arrive(
         &self,
         id: &RoundId,
-        members: &[Arc<Ledger>],
+        members: &[Arc<PeerState>],
         who: &WorkerInfo,
         ticket: Ticket,
         value: Packed,
@@ -194,12 +190,12 @@ impl Collectives {
     }
 
     /// Fails a round for all its participants, those yet to come included.
-    fn expire(&self, id: &RoundId, members: &[Arc<Ledger>]) {
+    fn expire(&self, id: &RoundId, members: &[Arc<PeerState>]) {
         let rounds = &mut self.coordinated.lock().rounds;
         let Some(round) = rounds.get_mut(id) else { return };
         let missing =
-            members.iter().filter(|member| !round.arrived.contains_key(&member.peer.incarnation()));
-        let missing: Vec<_> = missing.map(|member| member.peer.to_string()).collect();
+            members.iter().filter(|member| !round.arrived.contains_key(&member.info.incarnation()));
+        let missing: Vec<_> = missing.map(|member| member.info.to_string()).collect();
         let message = format!("timed out waiting for {}", missing.join(", "));
         round.outcome.set(Err(Error::new(ErrorKind::Timeout, message)));
         round.arrived.values_mut().for_each(|value| *value = None);

@@ -9,15 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use super::description::Membership;
 use super::roster::{self, Change, PING};
-use super::uninterrupted;
+use super::{GroupState, uninterrupted};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
 use crate::kernel::runtime::{deadline_after, until};
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
-use crate::services::calls::outgoing::deliver;
-use crate::services::node::Node;
 
 /// How many ranks an error lists.
 const RANKS_LISTED: usize = 64;
@@ -30,7 +28,8 @@ pub(super) const LEAVE: RemoteFn<(), ()> = RemoteFn::new("gradwire.group.leave")
 pub(super) struct Application {
     pub(super) contact: Contact,
     pub(super) membership: Membership,
-    pub(super) patience: Duration,
+    #[serde(rename = "patience")]
+    pub(super) time_left: Duration,
 }
 
 #[derive(Default)]
@@ -42,57 +41,57 @@ pub(super) struct Host {
     pub(super) turn: futures_util::lock::Mutex<()>,
 }
 
-pub(super) fn serve(functions: &mut Functions) {
-    functions.add(JOIN, |call, application| async move {
-        Ok(consider(call.node(), application).await?)
+pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
+    functions.add_with(group, JOIN, |group, _, application| async move {
+        Ok(consider(&group, application).await?)
     });
-    functions.add(LEAVE, |call, ()| async move {
+    functions.add_with(group, LEAVE, |group, call, ()| async move {
         let leaver = call.caller().clone();
-        let see_off = |node: Arc<Node>| async move {
-            let _turn = node.group.host.turn.lock().await;
-            change_everywhere(&node, Change::Left(leaver)).await;
+        let announce = |group: Arc<GroupState>| async move {
+            let _turn = group.host.turn.lock().await;
+            change_everywhere(&group, Change::Left(leaver)).await;
             Ok(())
         };
-        Ok(uninterrupted(call.node(), see_off).await?)
+        Ok(uninterrupted(&group, announce).await?)
     });
 }
 
 /// Starts a group with this worker as its rank 0.
 pub(super) async fn found(
-    node: &Arc<Node>,
+    group: &Arc<GroupState>,
     contact: Contact,
     deadline: Option<Instant>,
 ) -> Result<()> {
-    let contacts = match node.group.membership {
-        Membership::Fixed { size } => gather(node, contact, size, deadline).await?,
+    let contacts = match group.membership {
+        Membership::Fixed { size } => gather(group, contact, size, deadline).await?,
         Membership::Open | Membership::Visitor => vec![contact],
     };
-    let _turn = node.group.host.turn.lock().await;
-    change_everywhere(node, Change::Welcome(contacts)).await;
+    let _turn = group.host.turn.lock().await;
+    change_everywhere(group, Change::Welcome(contacts)).await;
     Ok(())
 }
 
-async fn consider(node: &Arc<Node>, application: Application) -> Result<()> {
-    let Application { contact, membership, patience } = application;
-    if node.info.rank() != 0 {
+async fn consider(group: &Arc<GroupState>, application: Application) -> Result<()> {
+    let Application { contact, membership, time_left } = application;
+    if group.info.rank() != 0 {
         return Err(Error::invalid(format!(
             "{} is not rank 0, which hosts the meeting point",
-            node.info
+            group.info
         )));
     }
-    match (node.group.membership, membership) {
+    match (group.membership, membership) {
         (_, Membership::Visitor) => {
-            node.group.joined().await?;
-            let visitor = [node.peers.get_to_know(&contact.worker)];
-            roster::tell(node, &visitor, &Change::Welcome(node.peers.contacts())).await;
+            group.joined().await?;
+            let visitor = [group.peers.get_or_insert(&contact.worker)];
+            roster::tell(group, &visitor, &Change::Welcome(group.peers.contacts())).await;
             Ok(())
         }
         (Membership::Open, Membership::Open) => {
-            node.group.joined().await?;
-            uninterrupted(node, |node| async move { admit(&node, contact).await }).await
+            group.joined().await?;
+            uninterrupted(group, |group| async move { admit(&group, contact).await }).await
         }
-        (Membership::Fixed { size }, _) if membership == node.group.membership => {
-            gather(node, contact, size, deadline_after(node.runtime().now(), Some(patience)))
+        (Membership::Fixed { size }, _) if membership == group.membership => {
+            gather(group, contact, size, deadline_after(group.runtime().now(), Some(time_left)))
                 .await
                 .map(drop)
         }
@@ -110,7 +109,7 @@ async fn consider(node: &Arc<Node>, application: Application) -> Result<()> {
 
 /// Waits with `contact` for the rest of a fixed group. The first timeout to end fails them all.
 async fn gather(
-    node: &Node,
+    group: &GroupState,
     contact: Contact,
     size: u32,
     deadline: Option<Instant>,
@@ -122,10 +121,10 @@ async fn gather(
             self.0.applicants.lock().remove(&self.1);
         }
     }
-    let host = &node.group.host;
+    let host = &group.host;
     let _waiting = Waiting(host, contact.worker.incarnation());
     host.enter(contact, size)?;
-    if until(node.runtime(), deadline, host.gathered.wait()).await.is_none() {
+    if until(group.runtime(), deadline, host.gathered.wait()).await.is_none() {
         let applicants = host.applicants.lock();
         let message =
             format!("timed out waiting for the group: {}", missing_ranks(&applicants, size));
@@ -190,40 +189,40 @@ fn missing_ranks(applicants: &BTreeMap<Incarnation, Contact>, size: u32) -> Stri
 }
 
 /// Adds a member to an open group. All the others know of it before it learns of them.
-async fn admit(node: &Arc<Node>, contact: Contact) -> Result<()> {
-    let _turn = node.group.host.turn.lock().await;
-    if node.group.is_shutting_down() {
+async fn admit(group: &Arc<GroupState>, contact: Contact) -> Result<()> {
+    let _turn = group.host.turn.lock().await;
+    if group.is_shutting_down() {
         return Err(Error::new(ErrorKind::Connection, "the group's host is shutting down"));
     }
     let newcomer = &contact.worker;
     let clashes = |member: &WorkerInfo| {
         member != newcomer && (member.name() == newcomer.name() || member.rank() == newcomer.rank())
     };
-    for rival in node.peers.contacts().into_iter().map(|contact| contact.worker).filter(clashes) {
+    for rival in group.peers.contacts().into_iter().map(|contact| contact.worker).filter(clashes) {
         // It may be the newcomer's predecessor, whose death has not been noticed yet.
-        if deliver(node, &rival, PING, ()).await.0.is_ok() {
+        if group.calls.deliver(&rival, PING, ()).await.is_ok() {
             return Err(Error::invalid(format!(
                 "{newcomer} cannot join: {rival} has that name or rank"
             )));
         }
-        change_everywhere(node, Change::Died(rival)).await;
+        change_everywhere(group, Change::Died(rival)).await;
     }
-    let ledger = node.peers.get_to_know(newcomer);
-    ledger.check_present()?;
-    let (members, joined) = (node.peers.members(), Change::Joined(contact.clone()));
-    roster::tell(node, &members, &joined).await;
-    roster::apply(node, joined);
-    roster::tell(node, std::slice::from_ref(&ledger), &Change::Welcome(node.peers.contacts()))
+    let peer = group.peers.get_or_insert(newcomer);
+    peer.check_present()?;
+    let (members, joined) = (group.peers.members(), Change::Joined(contact.clone()));
+    roster::tell(group, &members, &joined).await;
+    roster::apply(group, joined);
+    roster::tell(group, std::slice::from_ref(&peer), &Change::Welcome(group.peers.contacts()))
         .await;
-    if ledger.check_present().is_err() {
-        // It died before it was on the roster here, when its death was nobody's business.
-        node.peers.retire(newcomer);
-        roster::tell(node, &members, &Change::Died(newcomer.clone())).await;
+    if peer.check_present().is_err() {
+        // It died before it was on the roster here, so `on_peer_gone` told nobody.
+        group.peers.remove_member(newcomer);
+        roster::tell(group, &members, &Change::Died(newcomer.clone())).await;
     }
     Ok(())
 }
 
-async fn change_everywhere(node: &Arc<Node>, change: Change) {
-    roster::apply(node, change.clone());
-    roster::tell(node, &node.peers.members(), &change).await;
+async fn change_everywhere(group: &Arc<GroupState>, change: Change) {
+    roster::apply(group, change.clone());
+    roster::tell(group, &group.peers.members(), &change).await;
 }

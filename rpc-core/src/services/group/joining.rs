@@ -7,43 +7,51 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, select};
 
+use super::GroupState;
 use super::description::Group;
 use super::host::{self, Application, JOIN};
 use crate::kernel::address::{Address, Endpoint};
-use crate::kernel::agent::AgentConfig;
+use crate::kernel::agent::{AgentConfig, RequestCallback};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::Contact;
 use crate::kernel::runtime::{Backoff, deadline_after, until};
 use crate::services::calls::destination::Destination;
-use crate::services::calls::outgoing::call;
 use crate::services::extension::CallForm;
-use crate::services::node::{Callback, Node};
 
 /// How long past its timeout an applicant waits for the host to say who is missing.
 const VERDICT_GRACE: Duration = Duration::from_secs(2);
 
-/// Joins `group`. `config.interface` is filled in here, from the way to the meeting point.
-pub(crate) async fn join(node: &Arc<Node>, group: &Group, config: AgentConfig) -> Result<()> {
-    let deadline = deadline_after(node.runtime().now(), Some(group.join_timeout));
-    let joining = Joining { node, group, deadline };
-    let outcome =
-        if group.rank == 0 { joining.host(config).await } else { joining.apply(config).await };
+/// Joins the group that is described. `config.interface` is filled in here, from the way to the meeting point.
+pub(crate) async fn join(
+    group: &Arc<GroupState>,
+    description: &Group,
+    config: AgentConfig,
+    callback: Arc<dyn RequestCallback>,
+) -> Result<()> {
+    let deadline = deadline_after(group.runtime().now(), Some(description.join_timeout));
+    let joining = Joining { group, description, callback, deadline };
+    let outcome = if description.rank == 0 {
+        joining.host(config).await
+    } else {
+        joining.apply(config).await
+    };
     if let Err(error) = &outcome {
-        node.group.end_waits(&node.info, Some(error));
-        node.agent.leave(Some(error.clone())).await;
+        group.end_waits(Some(error));
+        group.agent.leave(Some(error.clone())).await;
     }
     outcome
 }
 
 struct Joining<'a> {
-    node: &'a Arc<Node>,
-    group: &'a Group,
+    group: &'a Arc<GroupState>,
+    description: &'a Group,
+    callback: Arc<dyn RequestCallback>,
     deadline: Option<Instant>,
 }
 
 impl Joining<'_> {
     async fn host(&self, mut config: AgentConfig) -> Result<()> {
-        let (meeting, runtime) = (&self.group.meeting, &self.node.tasks.runtime);
+        let (meeting, runtime) = (&self.description.meeting, &self.group.tasks.runtime);
         let mut address = self.persist(|| meeting.host_at(runtime)).await?;
         // An address that the user gave for the same transport chooses the interface, not the port.
         let same_transport = |other: &mut Address| {
@@ -64,11 +72,11 @@ impl Joining<'_> {
         if let Some(bound) = contact.addresses.first() {
             self.persist(|| meeting.announce(runtime, bound)).await?;
         }
-        host::found(self.node, contact, self.deadline).await
+        host::found(self.group, contact, self.deadline).await
     }
 
     async fn apply(&self, mut config: AgentConfig) -> Result<()> {
-        let (meeting, runtime) = (&self.group.meeting, &self.node.tasks.runtime);
+        let (meeting, runtime) = (&self.description.meeting, &self.group.tasks.runtime);
         let locate = || async {
             interface_towards(&meeting.locate(runtime).await?.resolve(&**runtime).await?)
         };
@@ -81,29 +89,36 @@ impl Joining<'_> {
     }
 
     async fn attempt(&self, contact: &Contact) -> Result<()> {
-        let node = self.node;
+        let group = self.group;
         let introduction = async {
-            node.agent.introduce(&self.group.meeting.locate(&node.tasks.runtime).await?).await
+            group
+                .agent
+                .introduce(&self.description.meeting.locate(&group.tasks.runtime).await?)
+                .await
         };
         let unanswered =
             || Err(Error::new(ErrorKind::Connection, "the meeting point does not answer"));
-        let host = until(node.runtime(), self.deadline, introduction)
+        let host = until(group.runtime(), self.deadline, introduction)
             .await
             .unwrap_or_else(unanswered)?
             .worker;
-        node.peers.get_to_know(&host);
-        let now = node.runtime().now();
-        let patience =
+        group.peers.get_or_insert(&host);
+        let now = group.runtime().now();
+        let time_left =
             self.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
-        let application =
-            Application { contact: contact.clone(), membership: self.group.membership, patience };
-        let verdict = call(node, host.without_timeout(), JOIN, &application, CallForm::Future);
-        match select(pin!(node.group.joined()), verdict).await {
+        let application = Application {
+            contact: contact.clone(),
+            membership: self.description.membership,
+            time_left,
+        };
+        let verdict =
+            group.calls.call(host.without_timeout(), JOIN, &application, CallForm::Future);
+        match select(pin!(group.joined()), verdict).await {
             Either::Left((joined, _)) => joined,
-            Either::Right((Err(error), _)) if node.group.joined.get().is_none() => Err(error),
+            Either::Right((Err(error), _)) if group.joined.get().is_none() => Err(error),
             Either::Right((_, joined)) => {
-                let host = [node.peers.get_to_know(&host)];
-                select(joined, pin!(async { Err(node.peers.first_gone(&host).await) }))
+                let host = [group.peers.get_or_insert(&host)];
+                select(joined, pin!(async { Err(group.peers.first_gone(&host).await) }))
                     .await
                     .factor_first()
                     .0
@@ -112,9 +127,8 @@ impl Joining<'_> {
     }
 
     async fn start_agent(&self, config: AgentConfig) -> Result<Contact> {
-        let callback = Arc::new(Callback(Arc::downgrade(self.node), self.node.info.clone()));
-        let addresses = self.node.agent.start(config, callback).await?;
-        Ok(Contact::new(self.node.info.clone(), addresses))
+        let addresses = self.group.agent.start(config, self.callback.clone()).await?;
+        Ok(Contact::new(self.group.info.clone(), addresses))
     }
 
     async fn persist<T, F: Future<Output = Result<T>>>(
@@ -131,7 +145,7 @@ impl Joining<'_> {
         cut_off: Option<Instant>,
         attempt: impl Fn() -> F,
     ) -> Result<T> {
-        let runtime = self.node.runtime();
+        let runtime = self.group.runtime();
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
         loop {
             let cause = match until(runtime, cut_off, attempt()).await {

@@ -6,8 +6,8 @@ pub(crate) mod events;
 mod host;
 pub(crate) mod joining;
 mod launch;
+mod leaving;
 mod roster;
-pub(crate) mod shutdown;
 pub(crate) mod sync;
 mod tickets;
 
@@ -19,18 +19,27 @@ use self::collective::Collectives;
 use self::description::Membership;
 use self::events::Announcer;
 use self::host::Host;
+use super::calls::Calls;
 use super::calls::handler::Functions;
-use super::ledger::Ledger;
-use super::node::Node;
-use crate::kernel::agent::Departure;
+use super::peer_state::PeerState;
+use super::peers::Peers;
+use crate::kernel::agent::{Departure, RpcAgent};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::oneshot;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::latch::Latch;
+use crate::kernel::runtime::Runtime;
+use crate::kernel::tasks::Tasks;
 
+/// A worker's part in its group. Of its locks only `Host::turn`, which is async, is held while another is taken.
 pub(crate) struct GroupState {
-    membership: Membership,
-    check_leaks: bool,
+    info: WorkerInfo,
+    /// For joining, and to tell it where members listen.
+    agent: Arc<dyn RpcAgent>,
+    tasks: Arc<Tasks>,
+    peers: Arc<Peers>,
+    calls: Arc<Calls>,
+    pub(crate) membership: Membership,
     joined: Latch<Result<()>>,
     host: Host,
     collectives: Collectives,
@@ -40,10 +49,21 @@ pub(crate) struct GroupState {
 }
 
 impl GroupState {
-    pub(crate) fn new(membership: Membership, check_leaks: bool) -> Self {
+    pub(crate) fn new(
+        info: WorkerInfo,
+        agent: Arc<dyn RpcAgent>,
+        tasks: Arc<Tasks>,
+        peers: Arc<Peers>,
+        calls: Arc<Calls>,
+        membership: Membership,
+    ) -> Self {
         Self {
+            info,
+            agent,
+            tasks,
+            peers,
+            calls,
             membership,
-            check_leaks,
             joined: Latch::default(),
             host: Host::default(),
             collectives: Collectives::default(),
@@ -53,17 +73,27 @@ impl GroupState {
         }
     }
 
+    fn runtime(&self) -> &dyn Runtime {
+        &*self.tasks.runtime
+    }
+
     /// Waits until this worker has its roster. A peer that got its own first may be calling already.
     pub(crate) async fn joined(&self) -> Result<()> {
         self.joined.wait().await.clone()
+    }
+
+    /// Says whether this was the first call.
+    pub(crate) fn begin_shutdown(&self) -> bool {
+        !self.shutting_down.swap(true, Ordering::SeqCst)
     }
 
     pub(crate) fn is_shutting_down(&self) -> bool {
         self.shutting_down.load(Ordering::SeqCst)
     }
 
-    /// Ends every wait of the group's, this worker's own and its peers', since `worker` is stopping.
-    fn end_waits(&self, worker: &WorkerInfo, cause: Option<&Error>) {
+    /// Ends every wait of the group's, this worker's own and its peers', since this worker is stopping.
+    pub(crate) fn end_waits(&self, cause: Option<&Error>) {
+        let worker = &self.info;
         let because = cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
         let error = Error::new(ErrorKind::Connection, format!("{worker} has stopped{because}"));
         self.joined.set(Err(Error::not_running(worker)));
@@ -72,46 +102,49 @@ impl GroupState {
     }
 
     /// Says whether this was the first call.
-    pub(crate) fn close(&self, worker: &WorkerInfo) -> bool {
-        self.end_waits(worker, None);
+    pub(crate) fn close(&self) -> bool {
+        self.end_waits(None);
         self.events.close();
         !self.closed.swap(true, Ordering::SeqCst)
     }
 }
 
-pub(crate) fn serve(functions: &mut Functions) {
-    host::serve(functions);
-    roster::serve(functions);
-    collective::serve(functions);
-    sync::serve(functions);
+pub(crate) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
+    host::serve(group, functions);
+    roster::serve(group, functions);
+    collective::serve(group, functions);
+    sync::serve(group, functions);
 }
 
-pub(crate) fn on_peer_gone(node: &Arc<Node>, ledger: &Arc<Ledger>, how: &Departure) {
-    roster::on_peer_gone(node, ledger, how);
+pub(crate) fn on_peer_gone(group: &Arc<GroupState>, peer: &Arc<PeerState>, how: &Departure) {
+    roster::on_peer_gone(group, peer, how);
     // Others may not take it for dead. While it is on the roster, counting afresh would mix rounds.
-    if !node.peers.is_member(&ledger.peer) {
-        node.group.collectives.forget(ledger.peer.incarnation());
+    if !group.peers.is_member(&peer.info) {
+        group.collectives.forget(peer.info.incarnation());
     }
-    node.group.collectives.fail_all_with(ledger.peer.incarnation(), how.error());
-    node.peers.note_someone_gone();
+    group.collectives.fail_all_with(peer.info.incarnation(), how.error());
+    group.peers.note_someone_gone();
 }
 
 /// Runs work that `sync` does not wait for. It must consist of calls, so that stopping ends it.
-fn spawn_quietly<F>(node: &Arc<Node>, work: impl FnOnce(Arc<Node>) -> F)
+fn spawn_quietly<F>(group: &Arc<GroupState>, work: impl FnOnce(Arc<GroupState>) -> F)
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    node.runtime().spawn(Box::pin(work(node.clone())));
+    group.runtime().spawn(Box::pin(work(group.clone())));
 }
 
 /// Runs `work` to its end even if nobody waits for it any more.
-async fn uninterrupted<F>(node: &Arc<Node>, work: impl FnOnce(Arc<Node>) -> F) -> Result<()>
+async fn uninterrupted<F>(
+    group: &Arc<GroupState>,
+    work: impl FnOnce(Arc<GroupState>) -> F,
+) -> Result<()>
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {
     let (promise, outcome) = oneshot();
-    spawn_quietly(node, |node| {
-        let work = work(node);
+    spawn_quietly(group, |group| {
+        let work = work(group);
         async move { promise.complete(work.await) }
     });
     outcome.await

@@ -13,36 +13,34 @@ use std::time::Instant;
 use futures_util::future::{FutureExt, select_all};
 
 use super::collective::{Meeting, Purpose};
-use super::uninterrupted;
+use super::{GroupState, uninterrupted};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::join_all;
 use crate::kernel::identity::Incarnation;
 use crate::kernel::runtime::until;
-use crate::kernel::scope::Frame;
+use crate::kernel::scope::RequestState;
+use crate::kernel::tasks::ActivityId;
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
-use crate::services::calls::outgoing::deliver;
-use crate::services::ledger::Ledger;
-use crate::services::node::Node;
+use crate::services::peer_state::PeerState;
 
-type Counts = Vec<(Incarnation, u64)>;
+type Counts = Vec<(Incarnation, ActivityId)>;
 type Wait<'a> = Pin<&'a mut (dyn Future<Output = Result<()>> + Send)>;
 
-const PROBE: RemoteFn<Counts, u64> = RemoteFn::new("gradwire.group.probe").quiet();
+const PROBE: RemoteFn<Counts, ActivityId> = RemoteFn::new("gradwire.group.probe").quiet();
 
-pub(super) fn serve(functions: &mut Functions) {
-    functions.add(PROBE, |call, fences| async move {
-        let node = call.node();
+pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
+    functions.add_with(group, PROBE, |group, _, fences| async move {
         for (peer, fence) in fences {
-            node.peers.known(peer).inspect(|ledger| ledger.raise_fence(fence));
+            group.peers.known(peer).inspect(|peer| peer.raise_fence(fence));
         }
-        Ok(node.tasks.idle().await?)
+        Ok(group.tasks.idle().await?)
     });
 }
 
 /// Fails inside a handler or a task of this worker's, for which `what` would wait for ever.
-pub(super) fn refuse_from_within(node: &Node, what: &str) -> Result<()> {
-    if Frame::current().worker == Some(node.info.incarnation()) {
+pub(crate) fn refuse_from_within(group: &GroupState, what: &str) -> Result<()> {
+    if RequestState::current().worker == Some(group.info.incarnation()) {
         return Err(Error::invalid(format!(
             "`{what}` cannot be called inside work that it would wait for"
         )));
@@ -51,28 +49,29 @@ pub(super) fn refuse_from_within(node: &Node, what: &str) -> Result<()> {
 }
 
 /// The others wait for each of this worker's steps, so those go on even if the future is dropped.
-pub(crate) async fn sync(node: &Arc<Node>, deadline: Option<Instant>) -> Result<()> {
-    refuse_from_within(node, "sync")?;
-    uninterrupted(node, |node| async move { quiesce(&node, Purpose::Sync, deadline).await }).await
+pub(crate) async fn sync(group: &Arc<GroupState>, deadline: Option<Instant>) -> Result<()> {
+    refuse_from_within(group, "sync")?;
+    uninterrupted(group, |group| async move { quiesce(&group, Purpose::Sync, deadline).await })
+        .await
 }
 
-pub(super) async fn quiesce(
-    node: &Arc<Node>,
+pub(crate) async fn quiesce(
+    group: &Arc<GroupState>,
     purpose: Purpose,
     deadline: Option<Instant>,
 ) -> Result<()> {
-    let mut meeting = Meeting::begin(node, purpose, node.peers.members(), deadline)?;
+    let mut meeting = Meeting::begin(group, purpose, group.peers.members(), deadline)?;
     meeting.exchange(()).await?;
     let late = || Error::new(ErrorKind::Timeout, "timed out waiting for the group's work to end");
     let mut verdict = Ok(());
-    if *meeting.coordinator() == node.info {
+    if *meeting.coordinator() == group.info {
         let members = &meeting.members;
-        let quiet = pin!(probe_until_quiet(node, members));
-        let gone = pin!(async { Err(node.peers.first_gone(members).await) });
+        let quiet = pin!(probe_until_quiet(group, members));
+        let gone = pin!(async { Err(group.peers.first_gone(members).await) });
         // The step below then says why.
         let given_up = pin!(meeting.next_step_fails().map(Ok));
         let first = select_all([gone as Wait<'_>, given_up, quiet]);
-        let detected = until(node.runtime(), meeting.deadline, first).await;
+        let detected = until(group.runtime(), meeting.deadline, first).await;
         verdict = detected.map_or_else(|| Err(late()), |(first, ..)| first);
     }
     let told = meeting.exchange(verdict.clone()).await;
@@ -83,26 +82,30 @@ pub(super) async fn quiesce(
     told?.into_iter().try_for_each(|(_, verdict)| verdict)
 }
 
-async fn probe(node: &Arc<Node>, member: &Arc<Ledger>, fences: Counts) -> Result<u64> {
-    match deliver(node, &member.peer, PROBE, fences).await.0 {
+async fn probe(
+    group: &Arc<GroupState>,
+    member: &Arc<PeerState>,
+    fences: Counts,
+) -> Result<ActivityId> {
+    match group.calls.deliver(&member.info, PROBE, fences).await {
         // The member is on its way out, and its goodbye will say why.
         Err(error)
-            if error.kind() == ErrorKind::NotRunning && node.tasks.check_running().is_ok() =>
+            if error.kind() == ErrorKind::NotRunning && group.tasks.check_running().is_ok() =>
         {
-            Err(node.peers.first_gone(std::slice::from_ref(member)).await)
+            Err(group.peers.first_gone(std::slice::from_ref(member)).await)
         }
         answer => answer,
     }
 }
 
-async fn probe_until_quiet(node: &Arc<Node>, members: &[Arc<Ledger>]) -> Result<()> {
+async fn probe_until_quiet(group: &Arc<GroupState>, members: &[Arc<PeerState>]) -> Result<()> {
     let mut previous = Counts::new();
     loop {
         let probes: Vec<_> =
-            members.iter().map(|member| probe(node, member, previous.clone())).collect();
+            members.iter().map(|member| probe(group, member, previous.clone())).collect();
         let counts = join_all(probes).await?;
         let counts: Counts =
-            members.iter().map(|member| member.peer.incarnation()).zip(counts).collect();
+            members.iter().map(|member| member.info.incarnation()).zip(counts).collect();
         if counts == previous {
             return Ok(());
         }

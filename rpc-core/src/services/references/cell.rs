@@ -6,14 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use event_listener::Event;
 use parking_lot::Mutex;
 
-use super::{RefId, SETTLED, Value};
+use super::{RefId, References};
 use crate::kernel::error::{Error, ErrorKind, Result};
-use crate::services::calls::outgoing::deliver;
-use crate::services::ledger::Ledger;
-use crate::services::node::Node;
+use crate::kernel::runtime::BoxFuture;
+use crate::kernel::tasks::ActivityId;
+use crate::services::peer_state::PeerState;
+use crate::services::wire::coding::Reference;
+use crate::services::wire::value::Value;
 
 pub(crate) struct Cell {
-    pub(super) node: Arc<Node>,
+    pub(super) references: Arc<References>,
     pub(super) id: RefId,
     outcome: Mutex<Option<Result<Value>>>,
     filled: Event,
@@ -22,10 +24,14 @@ pub(crate) struct Cell {
 }
 
 impl Cell {
-    pub(super) fn new(node: &Arc<Node>, id: RefId, outcome: Option<Result<Value>>) -> Arc<Self> {
-        let (node, outcome) = (node.clone(), Mutex::new(outcome));
+    pub(super) fn new(
+        references: &Arc<References>,
+        id: RefId,
+        outcome: Option<Result<Value>>,
+    ) -> Arc<Self> {
+        let (references, outcome) = (references.clone(), Mutex::new(outcome));
         Arc::new(Self {
-            node,
+            references,
             id,
             outcome,
             filled: Event::new(),
@@ -38,7 +44,7 @@ impl Cell {
     }
 
     pub(super) async fn value(&self) -> Result<Value> {
-        self.node.tasks.check_running()?;
+        self.references.tasks.check_running()?;
         loop {
             if let Some(outcome) = self.outcome() {
                 return outcome;
@@ -61,15 +67,21 @@ impl Cell {
     }
 
     pub(super) fn evict(&self) {
-        let evicted = self.outcome.lock().replace(Err(Error::not_running(&self.node.info)));
+        let evicted = self.outcome.lock().replace(Err(Error::not_running(&self.references.info)));
         self.filled.notify(usize::MAX);
         drop(evicted);
     }
 }
 
+impl Reference for Cell {
+    fn confirmed(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+}
+
 impl Drop for Cell {
     fn drop(&mut self) {
-        self.node.references.unregister(self.id);
+        self.references.table.unregister(self.id);
     }
 }
 
@@ -79,22 +91,23 @@ pub(super) fn creation_failed(id: RefId, cause: Error) -> Error {
 
 /// The cell `id`. Calls are not ordered, so a reference can arrive before the request that creates
 /// its value: an empty cell then waits for as long as the creator's call is open.
-pub(super) fn find(node: &Arc<Node>, id: RefId) -> Arc<Cell> {
-    let (cell, is_new) = node.references.find_or(id, || Cell::new(node, id, None));
+pub(super) fn find(references: &Arc<References>, id: RefId) -> Arc<Cell> {
+    let (cell, is_new) = references.table.find_or(id, || Cell::new(references, id, None));
     if !is_new {
         return cell;
     }
     let cause = "its request never reached the owner, or else its value has been freed";
     let missing = creation_failed(id, Error::new(ErrorKind::Stale, cause));
-    let (Some(creator), Some(call)) = (node.peers.known(id.maker()), id.creating_call()) else {
+    let (Some(creator), Some(call)) = (references.peers.known(id.creator()), id.creating_call())
+    else {
         let message = format!("reference {id} is stale: its value has been freed");
         cell.fill(Err(Error::new(ErrorKind::Stale, message)));
         return cell;
     };
-    let (owner, waiting) = (node.clone(), Arc::downgrade(&cell));
-    node.tasks.spawn_chore(async move {
-        // With no answer the creator is gone, and its request will not come either.
-        let _ = deliver(&owner, &creator.peer, SETTLED, call).await;
+    let (calls, waiting) = (references.calls.clone(), Arc::downgrade(&cell));
+    references.tasks.spawn_internal(async move {
+        // If the creator is gone, its request will not come either.
+        calls.settled_by(&creator.info, call).await;
         if let Some(cell) = waiting.upgrade().filter(|cell| !cell.is_coming.load(Ordering::SeqCst))
         {
             cell.fill(Err(missing));
@@ -107,12 +120,16 @@ pub(super) fn find(node: &Arc<Node>, id: RefId) -> Arc<Cell> {
 pub(crate) struct Creation(Arc<Cell>);
 
 impl Creation {
-    pub(crate) fn begin(node: &Arc<Node>, creator: &Ledger, call: u64) -> Self {
-        let id = RefId::new(creator.peer.incarnation(), call);
-        let (cell, _) = node.references.find_or(id, || Cell::new(node, id, None));
+    pub(crate) fn begin(
+        references: &Arc<References>,
+        creator: &PeerState,
+        call: ActivityId,
+    ) -> Self {
+        let id = RefId::created_by(creator.info.incarnation(), call);
+        let (cell, _) = references.table.find_or(id, || Cell::new(references, id, None));
         cell.is_coming.store(true, Ordering::SeqCst);
-        if creator.peer != node.info {
-            node.references.claim(&cell, creator, id.creators_copy());
+        if creator.info != references.info {
+            references.table.claim(&cell, creator, id.creators_copy());
         }
         Self(cell)
     }

@@ -3,18 +3,19 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use super::{CLAIM, RefId, release};
+use super::id::CopyNumber;
+use super::{CLAIM, RefId, References, release};
 use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::latch::Latch;
-use crate::services::calls::outgoing::deliver;
-use crate::services::node::Node;
+use crate::kernel::runtime::BoxFuture;
+use crate::services::wire::coding::Reference;
 
 pub(crate) struct Claim {
-    pub(super) node: Arc<Node>,
+    pub(super) references: Arc<References>,
     pub(super) id: RefId,
     pub(super) owner: WorkerInfo,
-    pub(super) serial: u64,
+    pub(super) number: CopyNumber,
     /// The owner's answer: to the request that creates the value, or else to [`CLAIM`].
     pub(super) status: Latch<Result<()>>,
     /// Whether a message that makes this claim may still be on its way.
@@ -22,45 +23,69 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    /// A claim that the caller is about to make, and [`conclude`](Self::conclude).
-    pub(super) fn new(node: &Arc<Node>, id: RefId, owner: WorkerInfo, serial: u64) -> Arc<Self> {
+    /// A claim that the caller is about to make. It sets the status when that is known.
+    pub(super) fn new(
+        references: &Arc<References>,
+        id: RefId,
+        owner: WorkerInfo,
+        number: CopyNumber,
+    ) -> Arc<Self> {
         let (status, in_transit) = (Latch::default(), AtomicBool::new(true));
-        let claim = Arc::new(Self { node: node.clone(), id, owner, serial, status, in_transit });
-        node.references.hold(&claim);
+        let claim = Arc::new(Self {
+            references: references.clone(),
+            id,
+            owner,
+            number,
+            status,
+            in_transit,
+        });
+        references.table.hold(&claim);
         claim
     }
 
     /// Claims a reference that has just arrived. It can be used at once, since the sender keeps its own.
-    pub(super) fn make(node: &Arc<Node>, id: RefId, owner: WorkerInfo) -> Arc<Self> {
+    pub(super) fn make(references: &Arc<References>, id: RefId, owner: WorkerInfo) -> Arc<Self> {
         struct Unanswered(Arc<Claim>);
         impl Drop for Unanswered {
             fn drop(&mut self) {
-                self.0.status.set(self.0.node.tasks.check_running());
+                self.0.status.set(self.0.references.tasks.check_running());
             }
         }
-        let claim = Self::new(node, id, owner, node.references.next_serial());
+        let claim = Self::new(references, id, owner, references.table.ids.next_copy());
         let unanswered = Unanswered(claim.clone());
-        node.tasks.spawn_chore(async move {
+        references.tasks.spawn_internal(async move {
             let claim = &unanswered.0;
-            let (answer, repeated) =
-                deliver(&claim.node, &claim.owner, CLAIM, (id, claim.serial)).await;
-            claim.conclude(repeated || answer.is_err(), answer);
+            let calls = &claim.references.calls;
+            let delivery = calls.deliver_tracked(&claim.owner, CLAIM, (id, claim.number)).await;
+            if !delivery.was_repeated && delivery.outcome.is_ok() {
+                claim.mark_delivered();
+            }
+            claim.status.set(delivery.outcome);
             drop(unanswered);
         });
         claim
     }
 
-    pub(super) fn conclude(&self, in_transit: bool, status: Result<()>) {
-        self.in_transit.store(in_transit, SeqCst);
-        self.status.set(status);
+    /// Notes that no message that makes this claim is on its way any more.
+    pub(super) fn mark_delivered(&self) {
+        self.in_transit.store(false, SeqCst);
     }
 
     fn release(&self) {
-        if !self.node.references.let_go(self.serial) || self.node.tasks.check_running().is_err() {
+        if !self.references.table.let_go(self.number)
+            || self.references.tasks.check_running().is_err()
+        {
             return;
         }
-        let notice = (self.id, self.serial, self.in_transit.load(SeqCst));
-        release::send(&self.node, &self.owner, notice);
+        let notice = (self.id, self.number, self.in_transit.load(SeqCst));
+        release::send(&self.references, &self.owner, notice);
+    }
+}
+
+impl Reference for Claim {
+    fn confirmed(&self) -> BoxFuture<'_, ()> {
+        // A claim that failed says so when the reference is used.
+        Box::pin(async { _ = self.status.wait().await })
     }
 }
 
@@ -70,7 +95,9 @@ impl Drop for Claim {
     }
 }
 
-/// Releases every reference that the program still holds, as part of shutting down.
-pub(crate) fn release_all(node: &Node) {
-    node.references.held().iter().for_each(|claim| claim.release());
+impl References {
+    /// Releases every reference that the program still holds, as part of shutting down.
+    pub(crate) fn release_all(&self) {
+        self.table.held().iter().for_each(|claim| claim.release());
+    }
 }

@@ -6,11 +6,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::cell::{self, Cell};
 use super::claim::Claim;
-use super::{RefId, Value};
+use super::{RefId, References};
 use crate::kernel::error::{Error, Result};
 use crate::kernel::identity::WorkerInfo;
-use crate::services::node::Node;
-use crate::services::wire::coding::note_reference;
+use crate::services::wire::coding::{Reference, note_reference};
+use crate::services::wire::value::Value;
 
 #[derive(Clone)]
 pub(crate) enum Handle {
@@ -19,10 +19,10 @@ pub(crate) enum Handle {
 }
 
 impl Handle {
-    pub(super) fn node(&self) -> &Arc<Node> {
+    pub(super) fn references(&self) -> &Arc<References> {
         match self {
-            Self::Owned(cell) => &cell.node,
-            Self::Claimed(claim) => &claim.node,
+            Self::Owned(cell) => &cell.references,
+            Self::Claimed(claim) => &claim.references,
         }
     }
 
@@ -35,7 +35,7 @@ impl Handle {
 
     pub(super) fn owner(&self) -> &WorkerInfo {
         match self {
-            Self::Owned(cell) => &cell.node.info,
+            Self::Owned(cell) => &cell.references.info,
             Self::Claimed(claim) => &claim.owner,
         }
     }
@@ -54,24 +54,33 @@ impl Handle {
             Self::Owned(cell) => cell.value().await,
             Self::Claimed(claim) => Err(Error::invalid(format!(
                 "{} only holds reference {}: its value is with its owner {}, so fetch it or call there",
-                claim.node.info, claim.id, claim.owner
+                claim.references.info, claim.id, claim.owner
             ))),
         }
     }
 
-    fn lend(&self, sender: &Arc<Node>) -> Result<Self> {
-        self.node().tasks.check_running()?;
-        if !Arc::ptr_eq(self.node(), sender) {
-            let (id, ours, theirs) = (self.id(), &self.node().info, &sender.info);
+    fn lend(&self, sender: &Arc<References>) -> Result<Self> {
+        self.references().tasks.check_running()?;
+        if !Arc::ptr_eq(self.references(), sender) {
+            let (id, ours, theirs) = (self.id(), &self.references().info, &sender.info);
             return Err(Error::invalid(format!(
                 "reference {id} belongs to {ours}, not to {theirs}"
             )));
         }
         self.status().transpose()?;
         if let Self::Owned(cell) = self {
-            sender.references.register(cell);
+            sender.table.register(cell);
         }
         Ok(self.clone())
+    }
+}
+
+impl From<Handle> for Arc<dyn Reference> {
+    fn from(handle: Handle) -> Self {
+        match handle {
+            Handle::Owned(cell) => cell,
+            Handle::Claimed(claim) => claim,
+        }
     }
 }
 
@@ -85,11 +94,11 @@ impl Serialize for Handle {
 impl<'de> Deserialize<'de> for Handle {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (id, owner): (RefId, WorkerInfo) = Deserialize::deserialize(deserializer)?;
-        let receive = |node: &Arc<Node>| {
-            if owner == node.info {
-                return Ok(Self::Owned(cell::find(node, id)));
+        let receive = |references: &Arc<References>| {
+            if owner == references.info {
+                return Ok(Self::Owned(cell::find(references, id)));
             }
-            Ok(Self::Claimed(Claim::make(node, id, owner)))
+            Ok(Self::Claimed(Claim::make(references, id, owner)))
         };
         note_reference(receive).map_err(de::Error::custom)
     }

@@ -5,68 +5,87 @@
 //! theirs until that is confirmed:
 //!
 //! - In a request, until the call has ended. The callee's claims are confirmed before its handler starts.
-//! - In a reply, until the caller answers [`SETTLED`].
+//! - In a reply, until the caller says that its call has settled.
 //!
 //! Neither needs a message from the receiver, so a copy that is lost on the way leaks nothing.
 
 mod cell;
 mod claim;
 mod handle;
+mod id;
 mod release;
 mod rref;
 mod table;
-mod value;
 
 use std::sync::Arc;
 
 pub(crate) use cell::Creation;
-pub(crate) use claim::release_all;
-pub(crate) use handle::Handle;
+pub use id::RefId;
 pub use rref::RRef;
-pub(crate) use rref::{create, wrap};
-pub use table::RefId;
-pub(crate) use table::References;
-pub(crate) use value::Value;
 
+use self::handle::Handle;
+use self::id::{CopyId, CopyNumber};
+use self::release::Unsent;
+use self::table::Table;
+use super::calls::Calls;
 use super::calls::function::{Class, RemoteFn};
 use super::calls::handler::{Call, Functions, Handler, Returned};
-use super::calls::outgoing::deliver;
-use super::node::Node;
+use super::extension::CallForm;
+use super::peers::Peers;
 use super::wire::coding;
 use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::Message;
 use crate::kernel::runtime::BoxFuture;
 use crate::kernel::scope::guarded;
+use crate::kernel::tasks::Tasks;
 
 const FETCH: &str = "gradwire.ref.fetch";
 /// Answered once the value exists.
 const CREATED: RemoteFn<Handle, ()> = RemoteFn::new("gradwire.ref.created");
-/// The reference, and the serial of the caller's copy.
-const CLAIM: RemoteFn<(RefId, u64), ()> = RemoteFn::new("gradwire.ref.claim").control();
+const CLAIM: RemoteFn<(RefId, CopyNumber), ()> = RemoteFn::new("gradwire.ref.claim").control();
 const RELEASE: RemoteFn<Vec<release::Notice>, ()> = RemoteFn::new("gradwire.ref.release").control();
-/// Answered once the callee's call of that serial to the caller has ended, and its claims are confirmed.
-const SETTLED: RemoteFn<u64, ()> = RemoteFn::new("gradwire.ref.settled").control();
 
-pub(crate) fn serve(functions: &mut Functions) {
+/// A worker's references: those to its own values, and its copies of others'.
+pub(crate) struct References {
+    info: WorkerInfo,
+    tasks: Arc<Tasks>,
+    peers: Arc<Peers>,
+    calls: Arc<Calls>,
+    pub(crate) table: Table,
+    unsent: Unsent,
+}
+
+impl References {
+    pub(crate) fn new(
+        info: WorkerInfo,
+        tasks: Arc<Tasks>,
+        peers: Arc<Peers>,
+        calls: Arc<Calls>,
+    ) -> Self {
+        Self { info, tasks, peers, calls, table: Table::default(), unsent: Unsent::default() }
+    }
+
+    pub(crate) fn calls(&self) -> &Arc<Calls> {
+        &self.calls
+    }
+}
+
+pub(crate) fn serve(references: &Arc<References>, functions: &mut Functions) {
     functions.add_untyped(FETCH, Class::Ordinary, Box::new(Fetch));
     functions.add(CREATED, |_, handle| async move { Ok(handle.value().await.map(drop)?) });
-    functions.add(CLAIM, |call, (id, serial)| async move {
-        let node = call.node();
-        let holder = node.peers.get_to_know(call.caller());
-        node.references.claim(&cell::find(node, id), &holder, serial);
+    functions.add_with(references, CLAIM, |references, call, (id, number)| async move {
+        let holder = references.peers.get_or_insert(call.caller());
+        references.table.claim(&cell::find(&references, id), &holder, number);
         Ok(())
     });
-    functions.add(RELEASE, |call, notices| async move {
-        for (id, serial, claim_may_follow) in notices {
-            let copy = RefId::new(call.caller().incarnation(), serial);
+    functions.add_with(references, RELEASE, |references, call, notices| async move {
+        for (id, number, claim_may_follow) in notices {
+            let copy = CopyId { holder: call.caller().incarnation(), number };
             // A value's destructor that panics must not keep the later ones from being freed.
-            drop(guarded(|| call.node().references.release(id, copy, claim_may_follow)));
+            drop(guarded(|| references.table.release(id, copy, claim_may_follow)));
         }
         Ok(())
-    });
-    functions.add(SETTLED, |call, serial| async move {
-        Ok(call.node().peers.get_to_know(call.caller()).settled(serial).await?)
     });
 }
 
@@ -74,37 +93,20 @@ pub(crate) fn serve(functions: &mut Functions) {
 struct Fetch;
 
 impl Handler for Fetch {
-    fn run(&self, call: Call, request: Message, _: bool) -> BoxFuture<'_, Result<Returned>> {
+    fn run<'a>(
+        &'a self,
+        calls: &'a Calls,
+        _: Call,
+        request: Message,
+        _: CallForm,
+    ) -> BoxFuture<'a, Result<Returned>> {
         Box::pin(async move {
-            let node = Some(call.node());
+            let registry = Some(calls.registry());
             let (handle, expected): (Handle, String) =
-                coding::decode(node, coding::read, request)?.value;
+                coding::decode(registry, coding::read, request)?.value;
             let value = handle.value().await?;
             value.check_type(&expected)?;
-            coding::encode(node, |payload| value.write(payload)).map(Returned::Reply)
+            coding::encode(registry, |payload| value.write(payload)).map(Returned::Reply)
         })
     }
-}
-
-/// Waits until the owners have answered the claims of references that have just arrived.
-pub(crate) async fn all_confirmed(received: Vec<Handle>) {
-    for handle in received {
-        if let Handle::Claimed(claim) = handle {
-            // A claim that failed says so when the reference is used.
-            claim.status.wait().await;
-        }
-    }
-}
-
-/// Keeps the references in the reply to `caller`'s call `serial` until it has claimed its own.
-pub(crate) fn lend(node: &Arc<Node>, caller: &WorkerInfo, serial: u64, lent: Vec<Handle>) {
-    if lent.is_empty() {
-        return;
-    }
-    let (lender, caller) = (node.clone(), caller.clone());
-    node.tasks.spawn_chore(async move {
-        // If there is no answer the caller is gone, and claims nothing.
-        let _ = deliver(&lender, &caller, SETTLED, serial).await;
-        drop(lent);
-    });
 }

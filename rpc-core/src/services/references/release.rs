@@ -6,39 +6,38 @@ use futures_util::stream::{self, StreamExt};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{RELEASE, RefId};
+use super::id::CopyNumber;
+use super::{RELEASE, RefId, References};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
-use crate::services::calls::outgoing::deliver;
-use crate::services::node::Node;
 
 /// They fill half of the least `Limits::message_bytes`, which leaves room for headers.
 const NOTICES_IN_A_MESSAGE: usize = 16;
 const MESSAGES_IN_FLIGHT: usize = 64;
 
-/// The reference, the serial of the copy, and whether its claim may still be on its way.
-pub(super) type Notice = (RefId, u64, bool);
+/// The reference, the copy, and whether its claim may still be on its way.
+pub(super) type Notice = (RefId, CopyNumber, bool);
 
 /// The notices for each owner that no task has taken yet. A copy leaves one, which bounds them.
 #[derive(Default)]
 pub(super) struct Unsent(Mutex<FxHashMap<Incarnation, Vec<Notice>>>);
 
-pub(super) fn send(node: &Arc<Node>, owner: &WorkerInfo, notice: Notice) {
-    let mut unsent = node.references.unsent.0.lock();
+pub(super) fn send(references: &Arc<References>, owner: &WorkerInfo, notice: Notice) {
+    let mut unsent = references.unsent.0.lock();
     let notices = unsent.entry(owner.incarnation()).or_default();
     notices.push(notice);
     if notices.len() == 1 {
         // Another thread may add a notice and call `sync` before the task has been spawned.
-        let _activity = node.tasks.begin();
+        let _activity = references.tasks.begin();
         drop(unsent);
-        node.tasks.spawn_chore(send_all(node.clone(), owner.clone()));
+        references.tasks.spawn_internal(send_all(references.clone(), owner.clone()));
     }
 }
 
-async fn send_all(node: Arc<Node>, owner: WorkerInfo) {
-    let notices = node.references.unsent.0.lock().remove(&owner.incarnation());
+async fn send_all(references: Arc<References>, owner: WorkerInfo) {
+    let notices = references.unsent.0.lock().remove(&owner.incarnation());
     let messages = stream::iter(notices.unwrap_or_default()).chunks(NOTICES_IN_A_MESSAGE);
     let send = |notices| async {
-        if let (Err(error), _) = deliver(&node, &owner, RELEASE, notices).await {
+        if let Err(error) = references.calls.deliver(&owner, RELEASE, notices).await {
             tracing::debug!(%owner, %error, "could not release references");
         }
     };

@@ -10,17 +10,19 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::cell::{Cell, creation_failed};
 use super::claim::Claim;
-use super::{CREATED, FETCH, Handle, RefId, Value};
+use super::handle::Handle;
+use super::id::CopyId;
+use super::{CREATED, FETCH, RefId, References};
 use crate::kernel::error::Result;
 use crate::kernel::future::RpcFuture;
 use crate::kernel::identity::WorkerInfo;
 use crate::services::calls::destination::{Destination, Target};
 use crate::services::calls::function::RemoteFn;
-use crate::services::calls::outgoing::{self, Prepared};
+use crate::services::calls::outgoing::Prepared;
 use crate::services::extension::CallForm;
-use crate::services::node::Node;
 use crate::services::wire::Wire;
 use crate::services::wire::coding::WriteFn;
+use crate::services::wire::value::Value;
 
 /// A reference to a value that stays on one worker, its *owner*.
 ///
@@ -53,14 +55,6 @@ impl<T> RRef<T> {
         self.handle.id()
     }
 
-    /// Identifies this copy. Clones share it, and on the owner it is the value's own id.
-    fn copy_id(&self) -> RefId {
-        match &self.handle {
-            Handle::Owned(cell) => cell.id,
-            Handle::Claimed(claim) => RefId::new(claim.node.info.incarnation(), claim.serial),
-        }
-    }
-
     /// Whether the owner has acknowledged this copy. The creator's is acknowledged when the value exists.
     pub fn is_confirmed(&self) -> bool {
         matches!(self.handle.status(), Some(Ok(())))
@@ -72,11 +66,14 @@ impl<T> RRef<T> {
     pub async fn created(&self) -> Result<()> {
         match &self.handle {
             Handle::Owned(cell) => cell.value().await.map(drop),
-            Handle::Claimed(claim) if claim.serial == claim.id.creators_copy() => {
+            Handle::Claimed(claim) if claim.number == claim.id.creators_copy() => {
                 claim.status.wait().await.clone()
             }
             Handle::Claimed(claim) => {
-                outgoing::call(&claim.node, self.target(), CREATED, &self.handle, CallForm::Future)
+                claim
+                    .references
+                    .calls
+                    .call(self.target(), CREATED, &self.handle, CallForm::Future)
                     .await
             }
         }
@@ -112,8 +109,7 @@ impl<T: Send + Sync + 'static> RRef<T> {
         T: Wire<M>,
     {
         let arguments = (self.handle.clone(), type_name::<T>().to_owned());
-        outgoing::call(
-            self.handle.node(),
+        self.handle.references().calls.call(
             owner,
             RemoteFn::new(FETCH),
             &arguments,
@@ -128,53 +124,61 @@ impl<T: Send + Sync + 'static> RRef<T> {
         argument: A,
     ) -> RpcFuture<R> {
         let arguments = (self.clone(), argument);
-        outgoing::call(self.handle.node(), self.target(), method, &arguments, CallForm::Future)
+        self.handle.references().calls.call(self.target(), method, &arguments, CallForm::Future)
     }
 
     /// As [`call`](Self::call), but leaves the result on the owner.
     pub fn remote<A, R>(&self, method: RemoteFn<(Self, A), R>, argument: A) -> Result<RRef<R>> {
-        create(self.handle.node(), self.target(), method, &(self.clone(), argument))
+        self.handle.references().create(self.target(), method, &(self.clone(), argument))
     }
 }
 
-/// Wraps a value of this worker's. Nothing is registered until the reference is sent.
-pub(crate) fn wrap<T: Send + Sync + 'static>(
-    node: &Arc<Node>,
-    value: T,
-    write: Option<WriteFn<T>>,
-) -> RRef<T> {
-    let id = RefId::new(node.info.incarnation(), node.references.next_serial());
-    RRef::new(Handle::Owned(Cell::new(node, id, Some(Ok(Value::new(value, write))))))
-}
+impl References {
+    /// Wraps a value of this worker's. Nothing is registered until the reference is sent.
+    pub(crate) fn wrap<T: Send + Sync + 'static>(
+        self: &Arc<Self>,
+        value: T,
+        write: Option<WriteFn<T>>,
+    ) -> RRef<T> {
+        let id = self.table.ids.next_value(self.info.incarnation());
+        RRef::new(Handle::Owned(Cell::new(self, id, Some(Ok(Value::new(value, write))))))
+    }
 
-/// Starts a call whose result stays with the callee.
-pub(crate) fn create<A, R>(
-    node: &Arc<Node>,
-    to: Target<'_>,
-    function: RemoteFn<A, R>,
-    arguments: &A,
-) -> Result<RRef<R>> {
-    let prepared = Prepared::new(node, to, function, arguments, CallForm::Reference)?;
-    let id = RefId::new(node.info.incarnation(), prepared.open.serial().unwrap_or_default());
-    let owner = &prepared.open.ledger.peer;
-    let handle = if *owner == node.info {
-        Handle::Owned(node.references.find_or(id, || Cell::new(node, id, None)).0)
-    } else {
-        Handle::Claimed(Claim::new(node, id, owner.clone(), id.creators_copy()))
-    };
-    // The call keeps a copy, so that the claim is not released before it has been made.
-    let creators = handle.clone();
-    prepared.send(move |open, reply| {
-        open.tally(reply.is_err());
-        let was_answered = reply.as_ref().err().is_none_or(|error| error.origin().is_some());
-        match (&creators, reply.map(drop).map_err(|cause| creation_failed(id, cause))) {
-            (Handle::Claimed(claim), status) => claim.conclude(!was_answered, status),
-            (Handle::Owned(cell), Err(error)) => cell.fill(Err(error)),
-            (Handle::Owned(_), Ok(())) => {}
-        }
-        open.settle();
-    });
-    Ok(RRef::new(handle))
+    /// Starts a call whose result stays with the callee.
+    pub(crate) fn create<A, R>(
+        self: &Arc<Self>,
+        to: Target<'_>,
+        function: RemoteFn<A, R>,
+        arguments: &A,
+    ) -> Result<RRef<R>> {
+        let prepared = Prepared::new(&self.calls, to, function, arguments, CallForm::Reference)?;
+        let id =
+            RefId::created_by(self.info.incarnation(), prepared.pending.id().unwrap_or_default());
+        let owner = &prepared.pending.callee.info;
+        let handle = if *owner == self.info {
+            Handle::Owned(self.table.find_or(id, || Cell::new(self, id, None)).0)
+        } else {
+            Handle::Claimed(Claim::new(self, id, owner.clone(), id.creators_copy()))
+        };
+        // The call keeps a copy, so that the claim is not released before it has been made.
+        let creators = handle.clone();
+        prepared.send(move |pending, reply| {
+            pending.record_stats(reply.is_err());
+            let was_answered = reply.as_ref().err().is_none_or(|error| error.origin().is_some());
+            match (&creators, reply.map(drop).map_err(|cause| creation_failed(id, cause))) {
+                (Handle::Claimed(claim), status) => {
+                    if was_answered {
+                        claim.mark_delivered();
+                    }
+                    claim.status.set(status);
+                }
+                (Handle::Owned(cell), Err(error)) => cell.fill(Err(error)),
+                (Handle::Owned(_), Ok(())) => {}
+            }
+            pending.settle();
+        });
+        Ok(RRef::new(handle))
+    }
 }
 
 impl<T> Destination for RRef<T> {
@@ -191,7 +195,14 @@ impl<T> Clone for RRef<T> {
 
 impl<T> fmt::Display for RRef<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "reference {} (copy {}) owned by {}", self.id(), self.copy_id(), self.owner())
+        // Clones share a copy's id, and on the owner it is the value's own.
+        let copy: &dyn fmt::Display = match &self.handle {
+            Handle::Owned(cell) => &cell.id,
+            Handle::Claimed(claim) => {
+                &CopyId { holder: claim.references.info.incarnation(), number: claim.number }
+            }
+        };
+        write!(f, "reference {} (copy {copy}) owned by {}", self.id(), self.owner())
     }
 }
 

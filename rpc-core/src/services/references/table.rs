@@ -1,81 +1,39 @@
 //! Who holds what. This does no I/O: it is told of claims and releases, and keeps values accordingly.
 
 use std::collections::VecDeque;
-use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::{Deserialize, Serialize};
 
 use super::cell::Cell;
 use super::claim::Claim;
-use super::release::Unsent;
+use super::id::{CopyId, CopyNumber, Ids, RefId};
 use crate::kernel::identity::Incarnation;
-use crate::services::ledger::Ledger;
+use crate::services::peer_state::PeerState;
 
-/// A value that a call creates takes that call's serial. Other ids count up from here.
-const FIRST_OWN_SERIAL: u64 = 1 << 63;
-/// Added to a value's serial to give that of its creator's copy.
-const CREATORS_COPY: u64 = 1 << 62;
 /// How many releases are remembered that may have overtaken their claims.
 const TOMBSTONES: usize = 1 << 16;
 
-/// Identifies a referenced value, or one copy of a reference. It is unique in the group.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct RefId(Incarnation, u64);
-
-impl RefId {
-    pub(super) fn new(maker: Incarnation, serial: u64) -> Self {
-        Self(maker, serial)
-    }
-
-    pub(super) fn maker(self) -> Incarnation {
-        self.0
-    }
-
-    /// The serial of the call that creates the value, if a call does.
-    pub(super) fn creating_call(self) -> Option<u64> {
-        (self.1 < CREATORS_COPY).then_some(self.1)
-    }
-
-    pub(super) fn creators_copy(self) -> u64 {
-        self.1 | CREATORS_COPY
-    }
-}
-
-impl fmt::Display for RefId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{:x}", self.0, self.1)
-    }
-}
-
-impl fmt::Debug for RefId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-/// Cells and claims take these locks when they are dropped, so none is dropped under them.
+/// The two locks are never held together. Cells and claims take them when they are dropped, so none
+/// is dropped under them.
 #[derive(Default)]
-pub(crate) struct References {
-    serials: AtomicU64,
+pub(crate) struct Table {
+    pub(super) ids: Ids,
     owned: Mutex<Owned>,
-    held: Mutex<FxHashMap<u64, Weak<Claim>>>,
-    pub(super) unsent: Unsent,
+    held: Mutex<FxHashMap<CopyNumber, Weak<Claim>>>,
 }
 
 #[derive(Default)]
 struct Owned {
     entries: FxHashMap<RefId, Entry>,
-    tombstones: FxHashSet<RefId>,
-    tombstones_by_age: VecDeque<RefId>,
+    tombstones: FxHashSet<CopyId>,
+    tombstones_by_age: VecDeque<CopyId>,
 }
 
 struct Entry {
     cell: Weak<Cell>,
-    claims: FxHashSet<RefId>,
+    claims: FxHashSet<CopyId>,
     /// Keeps the cell while there are claims.
     anchor: Option<Arc<Cell>>,
 }
@@ -90,11 +48,7 @@ impl Entry {
     }
 }
 
-impl References {
-    pub(super) fn next_serial(&self) -> u64 {
-        FIRST_OWN_SERIAL | self.serials.fetch_add(1, Ordering::Relaxed)
-    }
-
+impl Table {
     /// Makes `cell` findable by its id.
     pub(super) fn register(&self, cell: &Arc<Cell>) {
         self.owned.lock().entries.entry(cell.id).or_insert_with(|| Entry::new(cell));
@@ -119,8 +73,9 @@ impl References {
         }
     }
 
-    pub(super) fn claim(&self, cell: &Arc<Cell>, holder: &Ledger, serial: u64) {
-        let (copy, mut owned) = (RefId(holder.peer.incarnation(), serial), self.owned.lock());
+    pub(super) fn claim(&self, cell: &Arc<Cell>, holder: &PeerState, number: CopyNumber) {
+        let (copy, mut owned) =
+            (CopyId { holder: holder.info.incarnation(), number }, self.owned.lock());
         // Asked under the lock, so that `forget_holder` either sees this claim or came before it.
         if holder.check_present().is_err() || owned.tombstones.contains(&copy) {
             return;
@@ -131,7 +86,7 @@ impl References {
         }
     }
 
-    pub(super) fn release(&self, id: RefId, copy: RefId, claim_may_follow: bool) {
+    pub(super) fn release(&self, id: RefId, copy: CopyId, claim_may_follow: bool) {
         let mut owned = self.owned.lock();
         if claim_may_follow && owned.tombstones.insert(copy) {
             owned.tombstones_by_age.push_back(copy);
@@ -151,7 +106,7 @@ impl References {
 
     pub(crate) fn forget_holder(&self, holder: Incarnation) {
         let forget = |entry: &mut Entry| {
-            entry.claims.retain(|copy| copy.maker() != holder);
+            entry.claims.retain(|copy| copy.holder != holder);
             entry.anchor_if_unclaimed()
         };
         let freed: Vec<_> = self.owned.lock().entries.values_mut().filter_map(forget).collect();
@@ -163,17 +118,17 @@ impl References {
         let entries = &self.owned.lock().entries;
         entries
             .iter()
-            .flat_map(|(id, entry)| entry.claims.iter().map(|copy| (*id, copy.maker())))
+            .flat_map(|(id, entry)| entry.claims.iter().map(|copy| (*id, copy.holder)))
             .collect()
     }
 
     pub(super) fn hold(&self, claim: &Arc<Claim>) {
-        self.held.lock().insert(claim.serial, Arc::downgrade(claim));
+        self.held.lock().insert(claim.number, Arc::downgrade(claim));
     }
 
     /// Says whether the claim was still held, and so is now the caller's to release.
-    pub(super) fn let_go(&self, serial: u64) -> bool {
-        self.held.lock().remove(&serial).is_some()
+    pub(super) fn let_go(&self, number: CopyNumber) -> bool {
+        self.held.lock().remove(&number).is_some()
     }
 
     pub(super) fn held(&self) -> Vec<Arc<Claim>> {

@@ -3,7 +3,7 @@
 use std::any::{Any, type_name};
 use std::cell::RefCell;
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
@@ -11,9 +11,8 @@ use super::{Read, Wire, writer};
 use crate::kernel::buffer::Buffer;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::message::Message;
+use crate::kernel::runtime::BoxFuture;
 use crate::kernel::scope::guarded;
-use crate::services::node::Node;
-use crate::services::references::Handle;
 
 /// How deeply ciborium lets values nest inside a payload.
 const MAX_NESTING: usize = 256;
@@ -23,6 +22,15 @@ const SCRATCH_BYTES: usize = 4096;
 pub(crate) type WriteFn<T> = fn(&T, &mut Vec<u8>) -> Result<()>;
 pub(crate) type ReadFn<T> = fn(&[u8]) -> Result<T>;
 
+/// The service that counts a worker's references. Coding only hands it to them.
+pub(crate) type Registry = Weak<dyn Any + Send + Sync>;
+
+/// A remote reference, as far as those who carry it need to know. Holding it keeps its value.
+pub(crate) trait Reference: Send + Sync {
+    /// Ends when the owner has answered this copy's claim, one way or the other.
+    fn confirmed(&self) -> BoxFuture<'_, ()>;
+}
+
 thread_local! {
     /// serde has no way to hand a context down, so it waits here while one value is being coded.
     static CODING: RefCell<Option<Coding>> = const { RefCell::new(None) };
@@ -30,7 +38,7 @@ thread_local! {
 
 struct Coding {
     /// Absent where references are not allowed.
-    node: Option<Arc<Node>>,
+    registry: Option<Registry>,
     /// Made when it is first needed, which for many small values is never.
     table: Option<Box<Table>>,
 }
@@ -40,7 +48,7 @@ struct Table {
     attached: Vec<Buffer>,
     index_by_identity: FxHashMap<u64, u32>,
     received: Vec<Received>,
-    references: Vec<Handle>,
+    references: Vec<Arc<dyn Reference>>,
     /// serde keeps only the text of an error, so the whole of the latest is kept here.
     cause: Option<Error>,
 }
@@ -55,7 +63,7 @@ enum Received {
 /// has claimed its own; those in an incoming one may still await their owners' confirmation.
 pub(crate) struct Coded<T> {
     pub(crate) value: T,
-    pub(crate) references: Vec<Handle>,
+    pub(crate) references: Vec<Arc<dyn Reference>>,
 }
 
 pub(crate) fn write<T: Wire<M>, M>(value: &T, payload: &mut Vec<u8>) -> Result<()> {
@@ -95,11 +103,11 @@ pub(crate) fn read<T: Wire<M>, M>(mut payload: &[u8]) -> Result<T> {
 
 #[inline]
 pub(crate) fn encode(
-    node: Option<&Arc<Node>>,
+    registry: Option<&Registry>,
     write: impl FnOnce(&mut Vec<u8>) -> Result<()>,
 ) -> Result<Coded<Message>> {
     let mut payload = Vec::with_capacity(64);
-    let ((), table) = with_table(node, None, || write(&mut payload))?;
+    let ((), table) = with_table(registry, None, || write(&mut payload))?;
     let (buffers, references) =
         table.map(|table| (table.attached, table.references)).unwrap_or_default();
     Ok(Coded { value: Message { payload, buffers, ..Message::default() }, references })
@@ -107,7 +115,7 @@ pub(crate) fn encode(
 
 #[inline]
 pub(crate) fn decode<T>(
-    node: Option<&Arc<Node>>,
+    registry: Option<&Registry>,
     read: ReadFn<T>,
     message: Message,
 ) -> Result<Coded<T>> {
@@ -116,17 +124,17 @@ pub(crate) fn decode<T>(
         let received = buffers.into_iter().map(Received::Buffer).collect();
         Box::new(Table { received, ..Table::default() })
     });
-    let (value, table) = with_table(node, table, || read(&payload))?;
+    let (value, table) = with_table(registry, table, || read(&payload))?;
     Ok(Coded { value, references: table.map(|table| table.references).unwrap_or_default() })
 }
 
 #[inline]
 fn with_table<T>(
-    node: Option<&Arc<Node>>,
+    registry: Option<&Registry>,
     table: Option<Box<Table>>,
     code: impl FnOnce() -> Result<T>,
 ) -> Result<(T, Option<Box<Table>>)> {
-    let outer = swap_coding(Some(Coding { node: node.cloned(), table }));
+    let outer = swap_coding(Some(Coding { registry: registry.cloned(), table }));
     let outcome = guarded(code).and_then(|outcome| outcome);
     let table = swap_coding(outer).and_then(|coding| coding.table);
     match outcome {
@@ -196,13 +204,16 @@ pub fn adopt<T: Clone + 'static>(index: u32, make: impl FnOnce(Buffer) -> Result
 }
 
 /// Notes the reference that `find` gives as part of the value that is being coded.
-pub(crate) fn note_reference(find: impl FnOnce(&Arc<Node>) -> Result<Handle>) -> Result<Handle> {
-    let node = CODING.with_borrow(|coding| coding.as_ref()?.node.clone()).ok_or_else(|| {
+pub(crate) fn note_reference<S: Any + Send + Sync, R: Clone + Into<Arc<dyn Reference>>>(
+    find: impl FnOnce(&Arc<S>) -> Result<R>,
+) -> Result<R> {
+    let registry = CODING.with_borrow(|coding| coding.as_ref()?.registry.as_ref()?.upgrade());
+    let registry = registry.and_then(|registry| registry.downcast().ok()).ok_or_else(|| {
         let message = "a reference can only be serialized as an argument or a result of a call, \
                        since its owner could not count any other copy";
         Error::new(ErrorKind::Encode, message)
     });
-    let handle = remember(node.and_then(|node| find(&node)))?;
-    table(|table| table.references.push(handle.clone()))?;
-    Ok(handle)
+    let reference = remember(registry.and_then(|registry| find(&registry)))?;
+    table(|table| table.references.push(reference.clone().into()))?;
+    Ok(reference)
 }

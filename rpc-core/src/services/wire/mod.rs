@@ -10,6 +10,7 @@
 pub(crate) mod coding;
 mod containers;
 mod packed;
+pub(crate) mod value;
 
 use std::marker::PhantomData;
 

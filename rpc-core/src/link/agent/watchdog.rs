@@ -1,4 +1,4 @@
-//! Tasks that go on even while every executor thread is computing, because the watch polls them too.
+//! Tasks that go on even while every executor thread is computing, because the watchdog polls them too.
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -24,13 +24,13 @@ impl Wake for Signal {
     }
 }
 
-pub(super) struct Vital {
+pub(super) struct WatchdogTask {
     future: Mutex<Option<BoxFuture<'static, ()>>>,
     signal: Arc<Signal>,
     has_ended: AtomicBool,
 }
 
-impl Vital {
+impl WatchdogTask {
     fn poll(&self) {
         let Some(mut slot) = self.future.try_lock() else {
             // Whoever is polling may have missed what this poll was for.
@@ -63,39 +63,42 @@ impl Vital {
     }
 }
 
-/// A set of vital tasks, oldest first.
+/// A set of watchdog tasks, oldest first.
 #[derive(Default)]
-pub(super) struct Vitals(Mutex<Members>);
+pub(super) struct WatchdogTasks(Mutex<Members>);
 
 #[derive(Default)]
 struct Members {
-    tasks: Vec<Weak<Vital>>,
+    tasks: Vec<Weak<WatchdogTask>>,
     closed: bool,
 }
 
-impl Vitals {
+impl WatchdogTasks {
     pub(super) fn spawn(
         &self,
         runtime: &dyn Runtime,
         future: impl Future<Output = ()> + Send + 'static,
     ) {
         let future = Mutex::new(Some(Box::pin(future) as _));
-        let vital =
-            Arc::new(Vital { future, signal: Arc::default(), has_ended: AtomicBool::new(false) });
+        let task = Arc::new(WatchdogTask {
+            future,
+            signal: Arc::default(),
+            has_ended: AtomicBool::new(false),
+        });
         let mut members = self.0.lock();
         if members.closed {
             return drop(members);
         }
-        members.tasks.push(Arc::downgrade(&vital));
+        members.tasks.push(Arc::downgrade(&task));
         drop(members);
         runtime.spawn(Box::pin(poll_fn(move |cx| {
-            vital.signal.0.register(cx.waker());
-            vital.poll();
-            if vital.has_ended.load(SeqCst) { Poll::Ready(()) } else { Poll::Pending }
+            task.signal.0.register(cx.waker());
+            task.poll();
+            if task.has_ended.load(SeqCst) { Poll::Ready(()) } else { Poll::Pending }
         })));
     }
 
-    pub(super) fn running(&self) -> Vec<Arc<Vital>> {
+    pub(super) fn running(&self) -> Vec<Arc<WatchdogTask>> {
         let mut members = self.0.lock();
         members.tasks.retain(|task| task.strong_count() > 0);
         let tasks = members.tasks.clone();
@@ -108,7 +111,7 @@ impl Vitals {
     }
 
     /// Refuses new tasks, and gives those that are left to cancel.
-    pub(super) fn close(&self) -> Vec<Arc<Vital>> {
+    pub(super) fn close(&self) -> Vec<Arc<WatchdogTask>> {
         self.0.lock().closed = true;
         self.running()
     }

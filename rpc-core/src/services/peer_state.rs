@@ -14,15 +14,15 @@ use crate::kernel::agent::Departure;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::{Promise, oneshot};
 use crate::kernel::identity::WorkerInfo;
-use crate::kernel::tasks::{Activity, Tasks};
+use crate::kernel::tasks::{Activity, ActivityId, Tasks};
 
-pub(crate) struct Ledger {
-    pub(crate) peer: WorkerInfo,
+pub(crate) struct PeerState {
+    pub(crate) info: WorkerInfo,
     pub(crate) departure: OnceLock<Departure>,
     /// Whether a later incarnation has taken its name.
     pub(crate) superseded: AtomicBool,
     /// Whether its end has been told to the program.
-    pub(crate) mourned: AtomicBool,
+    pub(crate) departure_recorded: AtomicBool,
     /// Whether a request has gone to it, so that the agent will report its end.
     pub(crate) watched: AtomicBool,
     state: Mutex<State>,
@@ -30,10 +30,10 @@ pub(crate) struct Ledger {
 
 #[derive(Default)]
 struct State {
-    unsettled: FxHashMap<u64, Entry>,
+    unsettled: FxHashMap<ActivityId, Entry>,
     totals: FxHashMap<SmolStr, Totals>,
-    /// Its requests with a lower serial were given up before a `sync`, and must not start after it.
-    fence: u64,
+    /// Its requests with a lower id were given up before a `sync`, and must not start after it.
+    fence: ActivityId,
 }
 
 struct Entry {
@@ -52,20 +52,20 @@ struct Totals {
 }
 
 /// How one call went.
-pub(crate) struct Tally {
+pub(crate) struct CallStats {
     pub(crate) failed: bool,
     pub(crate) bytes_sent: usize,
     pub(crate) bytes_received: usize,
     pub(crate) took: Duration,
 }
 
-impl Ledger {
-    pub(crate) fn new(peer: WorkerInfo) -> Arc<Self> {
+impl PeerState {
+    pub(crate) fn new(info: WorkerInfo) -> Arc<Self> {
         Arc::new(Self {
-            peer,
+            info,
             departure: OnceLock::new(),
             superseded: AtomicBool::new(false),
-            mourned: AtomicBool::new(false),
+            departure_recorded: AtomicBool::new(false),
             watched: AtomicBool::new(false),
             state: Mutex::default(),
         })
@@ -75,65 +75,65 @@ impl Ledger {
         self.departure.get().map_or(Ok(()), |departure| Err(departure.error().clone()))
     }
 
-    pub(crate) fn open(&self, serial: u64, function: &SmolStr, started: Instant) {
+    pub(crate) fn open(&self, call: ActivityId, function: &SmolStr, started: Instant) {
         self.watched.store(true, Ordering::Relaxed);
         let entry = Entry { function: function.clone(), started, watchers: Vec::new() };
-        self.state.lock().unsettled.insert(serial, entry);
+        self.state.lock().unsettled.insert(call, entry);
     }
 
-    pub(crate) fn tally(&self, function: &SmolStr, tally: &Tally) {
+    pub(crate) fn record(&self, function: &SmolStr, stats: &CallStats) {
         let mut state = self.state.lock();
         let totals = state.totals.entry(function.clone()).or_default();
         totals.calls += 1;
-        totals.errors += u64::from(tally.failed);
-        totals.bytes_sent += tally.bytes_sent as u64;
-        totals.bytes_received += tally.bytes_received as u64;
+        totals.errors += u64::from(stats.failed);
+        totals.bytes_sent += stats.bytes_sent as u64;
+        totals.bytes_received += stats.bytes_received as u64;
         if totals.micros.is_none() {
             totals.micros = Histogram::new(2).ok();
         }
         if let Some(micros) = &mut totals.micros {
             // It grows to fit any time that a process can live.
-            let _ = micros.record(tally.took.as_micros() as u64);
+            let _ = micros.record(stats.took.as_micros() as u64);
         }
     }
 
     /// Notes that a call has ended, and that every reference in its reply has been claimed.
-    pub(crate) fn settle(&self, serial: u64) {
-        let entry = self.state.lock().unsettled.remove(&serial);
+    pub(crate) fn settle(&self, call: ActivityId) {
+        let entry = self.state.lock().unsettled.remove(&call);
         entry
             .into_iter()
             .flat_map(|entry| entry.watchers)
             .for_each(|watcher| watcher.complete(Ok(())));
     }
 
-    pub(crate) async fn settled(&self, serial: u64) -> Result<()> {
+    pub(crate) async fn settled(&self, call: ActivityId) -> Result<()> {
         let (watcher, settled) = oneshot();
-        match self.state.lock().unsettled.get_mut(&serial) {
+        match self.state.lock().unsettled.get_mut(&call) {
             Some(entry) => entry.watchers.push(watcher),
             None => return Ok(()),
         }
         settled.await
     }
 
-    /// Lets the peer's request `serial` start. The lock makes that one step with raising the fence.
-    pub(crate) fn admit(&self, serial: u64, tasks: &Arc<Tasks>) -> Result<Activity> {
+    /// Lets the peer's request `call` start. The lock makes that one step with raising the fence.
+    pub(crate) fn admit(&self, call: ActivityId, tasks: &Arc<Tasks>) -> Result<Activity> {
         self.check_present()?;
         let state = self.state.lock();
-        if serial < state.fence {
+        if call < state.fence {
             return Err(Error::new(ErrorKind::Cancelled, "the caller had given this request up"));
         }
         Ok(tasks.begin())
     }
 
-    pub(crate) fn raise_fence(&self, serial: u64) {
+    pub(crate) fn raise_fence(&self, call: ActivityId) {
         let mut state = self.state.lock();
-        state.fence = state.fence.max(serial);
+        state.fence = state.fence.max(call);
     }
 
     pub(crate) fn report(&self, now: Instant, snapshot: &mut Snapshot) {
         let state = self.state.lock();
         snapshot.calls.extend(state.unsettled.values().map(|entry| OpenCall {
-            peer: self.peer.clone(),
+            peer: self.info.clone(),
             function: entry.function.to_string(),
             age: now.saturating_duration_since(entry.started),
         }));
@@ -144,7 +144,7 @@ impl Ledger {
                 Duration::from_micros(micros.unwrap_or(0))
             };
             Traffic {
-                peer: self.peer.clone(),
+                peer: self.info.clone(),
                 function: function.to_string(),
                 calls: totals.calls,
                 errors: totals.errors,

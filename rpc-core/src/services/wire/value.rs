@@ -1,11 +1,10 @@
-//! An owned value, with its type erased.
+//! A value that stays on its worker, with its type erased.
 
 use std::any::{Any, type_name};
 use std::sync::Arc;
 
+use super::coding::WriteFn;
 use crate::kernel::error::{Error, ErrorKind, Result};
-use crate::services::calls::handler::unsendable;
-use crate::services::wire::coding::WriteFn;
 
 #[derive(Clone)]
 pub(crate) struct Value(Arc<dyn Erased>);
@@ -35,17 +34,17 @@ impl Value {
         Self(Arc::new(Typed { object: Arc::new(object), write }))
     }
 
-    pub(super) fn write(&self, payload: &mut Vec<u8>) -> Result<()> {
+    pub(crate) fn write(&self, payload: &mut Vec<u8>) -> Result<()> {
         self.0.write(payload)
     }
 
-    pub(super) fn object<T: 'static>(&self) -> Result<Arc<T>> {
+    pub(crate) fn object<T: 'static>(&self) -> Result<Arc<T>> {
         let typed = (&*self.0 as &dyn Any).downcast_ref::<Typed<T>>();
         typed.map(|typed| typed.object.clone()).ok_or_else(|| self.mismatch(type_name::<T>()))
     }
 
     /// Compares type names without their module paths, which differ between programs.
-    pub(super) fn check_type(&self, expected: &str) -> Result<()> {
+    pub(crate) fn check_type(&self, expected: &str) -> Result<()> {
         let actual = self.0.type_name();
         if actual == expected || without_paths(actual).eq(without_paths(expected)) {
             return Ok(());
@@ -57,6 +56,10 @@ impl Value {
         let message = format!("the reference holds a `{}`, not a `{expected}`", self.0.type_name());
         Error::new(ErrorKind::Decode, message)
     }
+}
+
+pub(crate) fn unsendable<T>() -> Error {
+    Error::new(ErrorKind::Encode, format!("a `{}` cannot be sent: it is opaque", type_name::<T>()))
 }
 
 fn without_paths(type_name: &str) -> impl Iterator<Item = &str> {
