@@ -97,7 +97,7 @@ impl<E: Engine> Context<E> {
         &self.0.worker
     }
 
-    /// Fails with [`ErrorKind::Stale`] if the context has closed.
+    /// Fails with [`ErrorKind::Stale`](gradwire_core::ErrorKind::Stale) if the context has closed.
     pub fn check_open(&self) -> Result<()> {
         self.0.tape.check_open()
     }
