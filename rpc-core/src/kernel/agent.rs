@@ -74,6 +74,18 @@ pub trait RpcAgent: Send + Sync + 'static {
 }
 
 /// What an agent hands requests to.
+///
+/// ```
+/// # use gradwire_core::{Message, RequestCallback, Result, WorkerInfo, async_trait};
+/// struct Echo;
+///
+/// #[async_trait]
+/// impl RequestCallback for Echo {
+///     async fn process(&self, _from: &WorkerInfo, request: Message) -> Result<Message> {
+///         Ok(request)
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait RequestCallback: Send + Sync + 'static {
     /// Turns a request into its reply. Dropping the future cancels the handler.

@@ -47,6 +47,14 @@ impl Width {
 ///
 /// It is sent from where it lies, and received into an allocation that a `Vec` of the element
 /// type adopts without copying.
+///
+/// ```
+/// # use gradwire_core::Buffer;
+/// let buffer = Buffer::from_vec(vec![1f32, 2.0]);
+/// assert_eq!((buffer.as_bytes().len(), buffer.width().bytes()), (8, 4));
+/// assert_eq!(buffer.into_vec::<f32>()?, [1.0, 2.0]);
+/// # Ok::<(), gradwire_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Buffer {
     storage: Storage,

@@ -63,6 +63,17 @@ pub enum ErrorKind {
 ///
 /// Printing it escapes control characters and indents every line after the first, so a peer's
 /// text cannot pass for a log line or steer a terminal.
+///
+/// ```
+/// # use gradwire_core::{Error, ErrorKind};
+/// fn is_worth_retrying(error: &Error) -> bool {
+///     matches!(error.kind(), ErrorKind::Overloaded | ErrorKind::Connection) && !error.may_have_run()
+/// }
+///
+/// let lost = Error::new(ErrorKind::Connection, "the link broke");
+/// assert!(is_worth_retrying(&lost));
+/// assert!(!is_worth_retrying(&lost.with_may_have_run(true)));
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 

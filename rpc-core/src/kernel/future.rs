@@ -28,6 +28,17 @@ const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(40);
 /// [`detach`](Self::detach) it. **Dropping it cancels the work**: a request that is still queued
 /// never starts, and an async handler is dropped, with the calls that it is awaiting. A blocking
 /// handler that has started runs to its end, and nothing that has been done is undone.
+///
+/// ```
+/// # use gradwire_core::{RemoteFn, Result, Worker};
+/// const SQUARE: RemoteFn<u64, u64> = RemoteFn::new("square");
+///
+/// async fn sum_of_squares(worker: &Worker) -> Result<u64> {
+///     // Both calls are on their way before either is awaited.
+///     let (a, b) = (worker.call("left", SQUARE, 3), worker.call("right", SQUARE, 4));
+///     Ok(a.await? + b.await?)
+/// }
+/// ```
 #[must_use = "dropping the future cancels the call; use `detach` to let it run"]
 pub struct RpcFuture<T> {
     receiver: Receiver<T>,

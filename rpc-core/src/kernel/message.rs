@@ -7,6 +7,13 @@ use super::buffer::Buffer;
 use super::error::{Error, ErrorKind, Result};
 
 /// A request or a reply. How it is put on a wire is the agent's own business.
+///
+/// ```
+/// # use gradwire_core::{Buffer, Message, MessageKind};
+/// let mut message = Message::new(MessageKind::new("sum"));
+/// message.buffers.push(Buffer::from_vec(vec![0u32; 256]));
+/// assert_eq!(message.size(), 1024);
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Message {

@@ -14,6 +14,19 @@ use crate::worker::Worker;
 /// It sees every call that [`sync`](Worker::sync) waits for, the library's own included. Its
 /// methods run on the hot path and must not block. Extensions are called in the order in which they
 /// were added.
+///
+/// ```
+/// # use gradwire_core::{CallInfo, Extension, HeaderId, Message, ReplyHook, Result};
+/// /// Says in each request which job it belongs to.
+/// struct JobName(String);
+///
+/// impl Extension for JobName {
+///     fn on_call(&self, _: &CallInfo<'_>, request: &mut Message) -> Result<Option<ReplyHook>> {
+///         request.headers.insert(HeaderId(256), self.0.as_bytes());
+///         Ok(None)
+///     }
+/// }
+/// ```
 pub trait Extension: Any + Send + Sync {
     /// Takes this thread's state, to carry it into a task or a continuation that is being started.
     fn capture(&self) -> Option<Arc<dyn Ambient>> {

@@ -36,6 +36,20 @@ pub trait Defaults: Send + Sync + 'static {
 }
 
 /// Describes a worker that is yet to join its group. Mistakes are reported by [`join`](Self::join).
+///
+/// ```
+/// # use std::time::Duration;
+/// # use gradwire_core::{Builder, Group, RemoteFn, Result, Worker};
+/// const ADD: RemoteFn<(i64, i64), i64> = RemoteFn::new("add");
+///
+/// async fn start(builder: Builder) -> Result<Worker> {
+///     builder
+///         .serve(ADD, |_call, (a, b)| async move { Ok(a + b) })
+///         .timeout(Duration::from_secs(30))
+///         .join(Group::from_env()?)
+///         .await
+/// }
+/// ```
 #[must_use]
 pub struct Builder {
     name: String,

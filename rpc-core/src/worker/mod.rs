@@ -26,6 +26,19 @@ use crate::services::extension::Extension;
 ///
 /// Clones share one worker. Dropping the last of them [stops](Self::stop) it abruptly, so end with
 /// [`shutdown`](Self::shutdown). Any number of workers can live in one process.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use gradwire_core::{Destination, RemoteFn, Result, Worker};
+/// const ADD: RemoteFn<(i64, i64), i64> = RemoteFn::new("add");
+///
+/// async fn add_twice(worker: &Worker) -> Result<i64> {
+///     let three = worker.call("server", ADD, (1, 2)).await?;
+///     let six = worker.call("server".within(Duration::from_secs(5)), ADD, (three, 3)).await?;
+///     worker.shutdown().await?;
+///     Ok(six)
+/// }
+/// ```
 #[derive(Clone)]
 #[must_use = "dropping the last clone stops the worker"]
 pub struct Worker {

@@ -30,6 +30,14 @@ use crate::kernel::identity::{Contact, WorkerInfo};
 /// heartbeats and flow control.
 ///
 /// `T` only names the transport in aliases such as `TcpAgent`, and gives them their `Default`.
+///
+/// ```
+/// # use gradwire_core::Builder;
+/// # use gradwire_core::link::{LinkAgent, Transport};
+/// fn over(builder: Builder, transport: impl Transport) -> Builder {
+///     builder.agent(LinkAgent::new(transport))
+/// }
+/// ```
 pub struct LinkAgent<T = ()> {
     transports: Vec<Arc<dyn Transport>>,
     hub: OnceLock<Arc<Hub>>,

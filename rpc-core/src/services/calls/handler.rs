@@ -21,6 +21,15 @@ use crate::services::wire::value::{Value, unsendable};
 use crate::worker::Worker;
 
 /// What a handler knows about the call that it serves.
+///
+/// ```
+/// # use gradwire_core::{Call, Failure, RemoteFn};
+/// const ECHO: RemoteFn<String, String> = RemoteFn::new("echo");
+///
+/// async fn call_back(call: Call, text: String) -> Result<String, Failure> {
+///     Ok(call.worker().call(call.caller(), ECHO, text).await?)
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Call {
     pub(super) worker: Worker,

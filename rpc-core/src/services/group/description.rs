@@ -15,6 +15,14 @@ const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_GROUP_NAME_BYTES: usize = 255;
 
 /// A group to join, and this worker's place in it. Rank 0 hosts the meeting point.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use gradwire_core::Group;
+/// let group = Group::fixed("127.0.0.1:29500", 1, 4).join_timeout(Duration::from_secs(30));
+/// assert_eq!((group.rank(), group.size()), (1, Some(4)));
+/// assert_eq!(Group::open("127.0.0.1:29500", 7).size(), None);
+/// ```
 #[derive(Clone)]
 pub struct Group {
     pub(crate) meeting: Arc<dyn MeetingPoint>,

@@ -30,6 +30,18 @@ use crate::services::wire::value::Value;
 /// [`keep`](crate::Worker::keep), and pass it anywhere inside arguments and results. The owner frees the
 /// value once every copy has been dropped, or its holder has died. As with `Arc`, values in a cycle
 /// are not freed until the worker stops. A reference cannot be serialized outside a call.
+///
+/// ```
+/// # use gradwire_core::{RRef, RemoteFn, Result, Worker};
+/// const LOAD: RemoteFn<String, Vec<String>> = RemoteFn::new("load");
+/// const COUNT: RemoteFn<(RRef<Vec<String>>, ()), usize> = RemoteFn::new("count");
+///
+/// async fn count_lines(worker: &Worker) -> Result<usize> {
+///     // The lines stay on the reader, and are freed when `lines` is dropped.
+///     let lines = worker.remote("reader", LOAD, "corpus.txt".to_owned())?;
+///     lines.call(COUNT, ()).await
+/// }
+/// ```
 pub struct RRef<T> {
     handle: Handle,
     value_type: PhantomData<fn() -> T>,

@@ -11,6 +11,14 @@ use crate::kernel::message::Message;
 /// An encoded value of any type, tensors included, that can be passed on without being understood.
 ///
 /// It cannot hold a reference, and its tensors leave their gradient graph behind. Clones share the tensors.
+///
+/// ```
+/// # use gradwire_core::wire::Packed;
+/// let packed = Packed::new(&(7u32, "seven".to_owned()))?;
+/// let (number, name): (u32, String) = packed.unpack()?;
+/// assert_eq!((number, name.as_str()), (7, "seven"));
+/// # Ok::<(), gradwire_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Packed {
     payload: Vec<u8>,
