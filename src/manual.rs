@@ -16,6 +16,8 @@ macro_rules! pages {
 
 pages! {
     readme = "README.md",
+    changelog = "CHANGELOG.md",
+    contributing = "CONTRIBUTING.md",
     architecture = "docs/architecture.md",
     autograd = "docs/autograd.md",
     embedding = "docs/embedding.md",
