@@ -23,7 +23,7 @@ pub(in crate::link) struct Batch {
 
 enum Part {
     Copied(Range<usize>),
-    Lent(Bytes),
+    Shared(Bytes),
 }
 
 impl Batch {
@@ -54,7 +54,7 @@ impl Batch {
         if bytes.len() <= COPIED_BYTES {
             self.append(|copied| copied.extend_from_slice(&bytes));
         } else {
-            self.parts.push_back(Part::Lent(bytes));
+            self.parts.push_back(Part::Shared(bytes));
         }
     }
 
@@ -63,7 +63,7 @@ impl Batch {
         let slices = self.parts.iter().take(MAX_SLICES).map_while(|part| {
             let bytes = match part {
                 Part::Copied(range) => &self.copied[range.clone()],
-                Part::Lent(bytes) => bytes,
+                Part::Shared(bytes) => bytes,
             };
             let taken = &bytes[..bytes.len().min(room)];
             room -= taken.len();
@@ -76,9 +76,9 @@ impl Batch {
         while let Some(part) = self.parts.front_mut() {
             match part {
                 Part::Copied(range) if sent < range.len() => return range.start += sent,
-                Part::Lent(bytes) if sent < bytes.len() => return bytes.advance(sent),
+                Part::Shared(bytes) if sent < bytes.len() => return bytes.advance(sent),
                 Part::Copied(range) => sent -= range.len(),
-                Part::Lent(bytes) => sent -= bytes.len(),
+                Part::Shared(bytes) => sent -= bytes.len(),
             }
             self.parts.pop_front();
         }

@@ -12,10 +12,10 @@ pub(in crate::link) struct Budgets {
     pub(super) limits: Limits,
     used: [AtomicUsize; Lane::ALL.len()],
     /// The links that have requests waiting for handlers of other links to end.
-    starved: Mutex<Vec<Waker>>,
-    any_starved: AtomicBool,
-    /// Without it, a starved link would wake itself for ever.
-    any_freed: AtomicBool,
+    waiters: Mutex<Vec<Waker>>,
+    has_waiters: AtomicBool,
+    /// Without it, a waiting link would wake itself for ever.
+    has_freed: AtomicBool,
 }
 
 impl Budgets {
@@ -23,9 +23,9 @@ impl Budgets {
         Self {
             limits,
             used: Default::default(),
-            starved: Mutex::default(),
-            any_starved: AtomicBool::new(false),
-            any_freed: AtomicBool::new(false),
+            waiters: Mutex::default(),
+            has_waiters: AtomicBool::new(false),
+            has_freed: AtomicBool::new(false),
         }
     }
 
@@ -45,24 +45,24 @@ impl Budgets {
     /// Follow it with [`wake_starved`](Self::wake_starved), once no lock is held.
     pub(super) fn give_back(&self, lane: Lane, cost: usize) {
         self.used[lane as usize].fetch_sub(cost, SeqCst);
-        if self.any_starved.load(SeqCst) {
-            self.any_freed.store(true, SeqCst);
+        if self.has_waiters.load(SeqCst) {
+            self.has_freed.store(true, SeqCst);
         }
     }
 
     pub(super) fn wake_when_freed(&self, waker: &Waker) {
-        let mut starved = self.starved.lock();
-        if !starved.iter().any(|known| known.will_wake(waker)) {
-            starved.push(waker.clone());
+        let mut waiters = self.waiters.lock();
+        if !waiters.iter().any(|known| known.will_wake(waker)) {
+            waiters.push(waker.clone());
         }
-        self.any_starved.store(true, SeqCst);
+        self.has_waiters.store(true, SeqCst);
     }
 
     pub(in crate::link) fn wake_starved(&self) {
-        if self.any_freed.load(SeqCst) && self.any_freed.swap(false, SeqCst) {
-            self.any_starved.store(false, SeqCst);
-            let starved = std::mem::take(&mut *self.starved.lock());
-            starved.into_iter().for_each(Waker::wake);
+        if self.has_freed.load(SeqCst) && self.has_freed.swap(false, SeqCst) {
+            self.has_waiters.store(false, SeqCst);
+            let waiters = std::mem::take(&mut *self.waiters.lock());
+            waiters.into_iter().for_each(Waker::wake);
         }
     }
 }
@@ -83,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn a_starved_link_is_woken_only_when_bytes_are_freed() {
+    fn a_waiting_link_is_woken_only_when_bytes_are_freed() {
         let (budgets, wakes) = (Budgets::new(Limits::default()), Arc::new(Wakes(0.into())));
         budgets.take(Lane::TopLevelSmall, 1);
         budgets.wake_when_freed(&wakes.clone().into());

@@ -15,28 +15,28 @@ use crate::kernel::message::Message;
 #[derive(Default)]
 pub(super) struct Calls {
     last_id: u64,
-    pending: FxHashMap<u64, Pending>,
+    pending: FxHashMap<u64, PendingCall>,
     /// Those of calls that have ended stay until they are due, or are the greater part.
     deadlines: BinaryHeap<Reverse<(Instant, u64)>>,
-    lanes: [Queue; Lane::ALL.len()],
+    lanes: [LaneQueue; Lane::ALL.len()],
     /// How many bytes the peer lets each lane have outstanding. Unknown until the handshake.
     credit: Option<usize>,
 }
 
-struct Pending {
+struct PendingCall {
     completion: Completion,
     lane: Lane,
     cost: usize,
 }
 
 #[derive(Default)]
-struct Queue {
+struct LaneQueue {
     waiting: BTreeMap<u64, (Message, usize)>,
     waiting_bytes: usize,
     outstanding: usize,
 }
 
-impl Queue {
+impl LaneQueue {
     /// Takes credit for a request, if there is enough. One that is larger than all of it passes alone.
     fn spend(&mut self, lane: Lane, cost: usize, credit: Option<usize>) -> bool {
         let Some(credit) = credit else { return false };
@@ -88,7 +88,7 @@ impl Calls {
         self.last_id += 1;
         let (id, cost, queue) =
             (self.last_id, frame::cost(frame::wire_size(&message)), &mut self.lanes[lane as usize]);
-        self.pending.insert(id, Pending { completion, lane, cost });
+        self.pending.insert(id, PendingCall { completion, lane, cost });
         self.deadlines.extend(deadline.map(|deadline| Reverse((deadline, id))));
         if queue.waiting.is_empty() && queue.spend(lane, cost, self.credit) {
             outbox.message(FrameType::Request, id, lane, message);
@@ -130,13 +130,13 @@ impl Calls {
     }
 
     /// Ends a call that has been answered. There is none if it was given up meanwhile.
-    pub(super) fn answered(&mut self, id: u64) -> Option<Completion> {
+    pub(super) fn complete(&mut self, id: u64) -> Option<Completion> {
         self.remove(id).map(|pending| pending.completion)
     }
 
     /// Ends a call unanswered, tells the callee if need be, and says whether it may have run.
     pub(super) fn give_up(&mut self, id: u64, outbox: &mut Outbox) -> Option<(Completion, bool)> {
-        let Pending { completion, lane, cost } = self.remove(id)?;
+        let PendingCall { completion, lane, cost } = self.remove(id)?;
         let queue = &mut self.lanes[lane as usize];
         let progress = if queue.waiting.remove(&id).is_some() {
             queue.waiting_bytes -= cost;
@@ -150,17 +150,19 @@ impl Calls {
         };
         match progress {
             Progress::Unsent => self.send_waiting(lane, outbox),
-            Progress::PartlySent | Progress::Sent => outbox.notice(FrameType::Cancel, id, lane),
+            Progress::PartlySent | Progress::Sent => {
+                outbox.empty_frame(FrameType::Cancel, id, lane)
+            }
         }
         Some((completion, progress == Progress::Sent))
     }
 
     /// Lets nothing more leave the queues.
-    pub(super) fn withhold_credit(&mut self) {
+    pub(super) fn stop_sending(&mut self) {
         self.credit = None;
     }
 
-    fn remove(&mut self, id: u64) -> Option<Pending> {
+    fn remove(&mut self, id: u64) -> Option<PendingCall> {
         let pending = self.pending.remove(&id)?;
         if self.deadlines.len() > 2 * self.pending.len() {
             self.deadlines.retain(|Reverse((_, id))| self.pending.contains_key(id));

@@ -2,8 +2,8 @@
 //! a chunk is the buffer that will become the tensor.
 
 use super::Violation;
-use super::arrival::{self, Arrival};
 use super::frame::{FrameHeader, FrameType, Lane, Stream};
+use super::reassembly::{self, PartialMessage};
 use crate::kernel::error::{Error, Result};
 use crate::kernel::message::Message;
 use crate::kernel::settings::Limits;
@@ -56,12 +56,12 @@ pub(in crate::link) struct Decoder {
     chunk: Option<(Stream, usize)>,
     /// Whether the bytes last asked for were to go straight into a message.
     is_direct: bool,
-    arrivals: [Option<Arrival>; Stream::ALL.len()],
+    partials: [Option<PartialMessage>; Stream::ALL.len()],
 }
 
 impl Decoder {
     pub(in crate::link) fn new(limits: Limits) -> Self {
-        let arrivals = Default::default();
+        let partials = Default::default();
         Self {
             limits,
             input: Vec::new(),
@@ -69,19 +69,20 @@ impl Decoder {
             end: 0,
             chunk: None,
             is_direct: false,
-            arrivals,
+            partials,
         }
     }
 
     /// Whether more bytes are certainly on their way.
     pub(in crate::link) fn expects_more(&self) -> bool {
-        self.start < self.end || self.arrivals.iter().any(Option::is_some)
+        self.start < self.end || self.partials.iter().any(Option::is_some)
     }
 
     /// Where to receive next. It is not empty. Call [`next`](Self::next) until it gives `None` first.
     pub(in crate::link) fn spare(&mut self) -> &mut [u8] {
         if let Some((stream, left)) = self.chunk
-            && let Some(room) = self.arrivals[stream as usize].as_mut().and_then(Arrival::room)
+            && let Some(room) =
+                self.partials[stream as usize].as_mut().and_then(PartialMessage::spare)
             && room.len().min(left) >= READ_BYTES / 8
         {
             self.is_direct = true;
@@ -107,9 +108,9 @@ impl Decoder {
         match &mut self.chunk {
             Some((stream, left)) if self.is_direct => {
                 *left -= received;
-                self.arrivals[*stream as usize]
+                self.partials[*stream as usize]
                     .iter_mut()
-                    .for_each(|arrival| arrival.advance(received));
+                    .for_each(|partial| partial.advance(received));
             }
             _ => self.end += received,
         }
@@ -119,17 +120,17 @@ impl Decoder {
         loop {
             if let Some((stream, left)) = &mut self.chunk {
                 let (slot, taken) =
-                    (&mut self.arrivals[*stream as usize], (*left).min(self.end - self.start));
+                    (&mut self.partials[*stream as usize], (*left).min(self.end - self.start));
                 slot.iter_mut()
-                    .for_each(|arrival| arrival.fill(&self.input[self.start..][..taken]));
+                    .for_each(|partial| partial.fill(&self.input[self.start..][..taken]));
                 self.start += taken;
                 *left -= taken;
                 if *left > 0 {
                     return Ok(None);
                 }
                 self.chunk = None;
-                if let Some(arrival) = slot.take_if(|arrival| arrival.remaining == 0) {
-                    return Ok(Some(arrival.finish()));
+                if let Some(partial) = slot.take_if(|partial| partial.remaining == 0) {
+                    return Ok(Some(partial.finish()));
                 }
             }
             let Some((header, rest)) = self.input[self.start..self.end].split_first_chunk() else {
@@ -138,9 +139,9 @@ impl Decoder {
             let header = FrameHeader::parse(header).ok_or("a frame's header is malformed")?;
             if header.frame_type == FrameType::Chunk {
                 let stream = header.stream.ok_or("a chunk has no stream")?;
-                let arrival =
-                    self.arrivals[stream as usize].as_ref().ok_or("a chunk has no message")?;
-                if header.body_length > arrival.remaining {
+                let partial =
+                    self.partials[stream as usize].as_ref().ok_or("a chunk has no message")?;
+                if header.body_length > partial.remaining {
                     return Err("a chunk is longer than its message");
                 }
                 self.start += FrameHeader::BYTES;
@@ -155,15 +156,15 @@ impl Decoder {
             return Ok(Some(match header.frame_type {
                 FrameType::Request | FrameType::Reply => {
                     let Some(stream) = header.stream else {
-                        return arrival::whole(header, body, &self.limits).map(Some);
+                        return reassembly::decode_inline(header, body, &self.limits).map(Some);
                     };
-                    let arrival = Arrival::begin(header, body, &self.limits)?;
-                    let (cost, slot) = (arrival.cost, &mut self.arrivals[stream as usize]);
+                    let partial = PartialMessage::begin(header, body, &self.limits)?;
+                    let (cost, slot) = (partial.cost, &mut self.partials[stream as usize]);
                     if slot.is_some() {
                         return Err("a large message begins in the middle of another");
                     }
                     // An empty chunk completes a message that has no content.
-                    (*slot, self.chunk) = (Some(arrival), Some((stream, 0)));
+                    (*slot, self.chunk) = (Some(partial), Some((stream, 0)));
                     if header.frame_type == FrameType::Reply {
                         continue;
                     }
@@ -171,12 +172,12 @@ impl Decoder {
                 }
                 FrameType::Failure => Inbound::Reply { id, outcome: Err(error()?) },
                 FrameType::Cancel => {
-                    let is_it = |a: &mut Arrival| {
-                        a.header.id == id && a.header.frame_type == FrameType::Request
+                    let is_cancelled = |partial: &mut PartialMessage| {
+                        partial.header.id == id && partial.header.frame_type == FrameType::Request
                     };
-                    match self.arrivals.iter_mut().find_map(|slot| slot.take_if(is_it)) {
-                        Some(arrival) => {
-                            Inbound::Abandoned { lane: arrival.header.lane, cost: arrival.cost }
+                    match self.partials.iter_mut().find_map(|slot| slot.take_if(is_cancelled)) {
+                        Some(partial) => {
+                            Inbound::Abandoned { lane: partial.header.lane, cost: partial.cost }
                         }
                         None => Inbound::Cancel { id },
                     }

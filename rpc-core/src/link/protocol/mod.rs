@@ -1,13 +1,13 @@
 //! The protocol of one link. Nothing here does I/O or reads a clock: bytes, events and the time go
 //! in, and bytes and [`Effect`]s come out.
 
-mod arrival;
 mod batch;
 mod budget;
 mod calls;
 mod decoder;
 mod frame;
 mod outbox;
+mod reassembly;
 mod serving;
 mod session;
 

@@ -67,11 +67,11 @@ impl Outbox {
         self.replies[lane as usize]
     }
 
-    pub(super) fn notice(&mut self, frame_type: FrameType, id: u64, lane: Lane) {
+    pub(super) fn empty_frame(&mut self, frame_type: FrameType, id: u64, lane: Lane) {
         FrameHeader { lane, ..FrameHeader::new(frame_type, id, 0) }.write(&mut self.frames);
     }
 
-    pub(super) fn error(&mut self, frame_type: FrameType, id: u64, error: &Error) {
+    pub(super) fn error_frame(&mut self, frame_type: FrameType, id: u64, error: &Error) {
         let mut body = Vec::new();
         // It is made of strings and numbers, and goes to memory.
         let _ = ciborium::into_writer(error, &mut body);
@@ -117,10 +117,10 @@ impl Outbox {
             return Progress::Sent;
         }
         let stream = &mut self.streams[lane.stream() as usize];
-        let is_it = |transfer: &Transfer| {
+        let is_withdrawn = |transfer: &Transfer| {
             transfer.header.id == id && transfer.header.frame_type == FrameType::Request
         };
-        match stream.iter().position(is_it).and_then(|place| stream.remove(place)) {
+        match stream.iter().position(is_withdrawn).and_then(|place| stream.remove(place)) {
             Some(Transfer { description: Some(_), .. }) => Progress::Unsent,
             Some(_) => Progress::PartlySent,
             None => Progress::Sent,

@@ -22,11 +22,11 @@ const REPLIES_AHEAD_OF_SMALL_REQUESTS: usize = 16;
 
 pub(super) struct Serving {
     budgets: Arc<Budgets>,
-    requests: FxHashMap<u64, Entry>,
+    requests: FxHashMap<u64, OpenRequest>,
     lanes: [LaneState; Lane::ALL.len()],
 }
 
-struct Entry {
+struct OpenRequest {
     lane: Lane,
     cost: usize,
     handler: Option<AbortHandle>,
@@ -81,7 +81,7 @@ impl Serving {
         state.owed += cost;
         // A large request may need all the credit. A small one always fits in the other three quarters.
         if lane.is_large() || state.owed >= self.budgets.limits.credit_bytes / 4 {
-            outbox.notice(FrameType::Credit, state.owed as u64, lane);
+            outbox.empty_frame(FrameType::Credit, state.owed as u64, lane);
             state.spent -= std::mem::take(&mut state.owed);
         }
     }
@@ -108,14 +108,14 @@ impl Serving {
         });
         match message {
             Ok(message) => {
-                self.requests.insert(id, Entry { lane, cost, handler: None });
+                self.requests.insert(id, OpenRequest { lane, cost, handler: None });
                 if may_start {
                     return Some(self.start(id, lane, cost, message, outbox));
                 }
                 self.lanes[lane as usize].waiting.insert(id, message);
             }
             Err(refusal) => {
-                outbox.error(FrameType::Failure, id, &refusal);
+                outbox.error_frame(FrameType::Failure, id, &refusal);
                 self.refund(lane, cost, outbox);
             }
         }
@@ -178,7 +178,7 @@ impl Serving {
         id: u64,
         outbox: &mut Outbox,
     ) -> Option<(Lane, Option<AbortHandle>)> {
-        let Entry { lane, cost, handler } = self.requests.remove(&id)?;
+        let OpenRequest { lane, cost, handler } = self.requests.remove(&id)?;
         if self.lanes[lane as usize].waiting.remove(&id).is_some() {
             self.refund(lane, cost, outbox);
         } else {

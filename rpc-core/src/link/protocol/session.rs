@@ -20,9 +20,9 @@ use crate::kernel::message::Message;
 use crate::kernel::settings::Limits;
 
 /// With more calls than this under way, more will follow, and writes are left to be coalesced.
-const FEW_CALLS: usize = 4;
+const MAX_CALLS_TO_WRITE_AT_ONCE: usize = 4;
 /// So many messages are worth a write. Holding more back would leave the peer idle meanwhile.
-const FULL_WRITE: usize = 96;
+const MESSAGES_PER_WRITE: usize = 96;
 
 /// Something to do once the session's lock has been released.
 pub(in crate::link) enum Effect {
@@ -77,11 +77,11 @@ impl Session {
     }
 
     pub(in crate::link) fn has_full_write(&self) -> bool {
-        self.outbox.small_messages() == FULL_WRITE
+        self.outbox.small_messages() == MESSAGES_PER_WRITE
     }
 
     pub(in crate::link) fn is_calm(&self) -> bool {
-        self.calls.len() + self.serving.len() <= FEW_CALLS
+        self.calls.len() + self.serving.len() <= MAX_CALLS_TO_WRITE_AT_ONCE
     }
 
     pub(in crate::link) fn is_idle(&self) -> bool {
@@ -165,7 +165,7 @@ impl Session {
             }
             Inbound::Reply { id, outcome } => {
                 effects.extend(
-                    self.calls.answered(id).map(|completion| Effect::Complete(completion, outcome)),
+                    self.calls.complete(id).map(|completion| Effect::Complete(completion, outcome)),
                 );
             }
             Inbound::Cancel { id } => {
@@ -199,14 +199,14 @@ impl Session {
     pub(in crate::link) fn reply(&mut self, id: u64, outcome: Result<Message>) {
         match (self.serving.end(id, &mut self.outbox), outcome) {
             (Some((lane, _)), Ok(reply)) => self.outbox.message(FrameType::Reply, id, lane, reply),
-            (Some(_), Err(error)) => self.outbox.error(FrameType::Failure, id, &error),
+            (Some(_), Err(error)) => self.outbox.error_frame(FrameType::Failure, id, &error),
             (None, _) => {}
         }
     }
 
     pub(in crate::link) fn heartbeat(&mut self) {
         if self.outbox.is_empty() {
-            self.outbox.notice(FrameType::Heartbeat, 0, Lane::Control);
+            self.outbox.empty_frame(FrameType::Heartbeat, 0, Lane::Control);
         }
     }
 
@@ -227,8 +227,8 @@ impl Session {
                 if self.outbox.is_empty() && !self.serving.is_running_control() =>
             {
                 match cause {
-                    Some(cause) => self.outbox.error(FrameType::Goodbye, 0, cause),
-                    None => self.outbox.notice(FrameType::Goodbye, 0, Lane::Control),
+                    Some(cause) => self.outbox.error_frame(FrameType::Goodbye, 0, cause),
+                    None => self.outbox.empty_frame(FrameType::Goodbye, 0, Lane::Control),
                 }
                 self.phase = Phase::SaidGoodbye;
             }
@@ -242,7 +242,7 @@ impl Session {
     /// Fails every call with `why`, and stops every handler.
     pub(in crate::link) fn close(&mut self, why: &Error, effects: &mut Vec<Effect>) {
         self.phase = Phase::Closed(why.clone());
-        self.calls.withhold_credit();
+        self.calls.stop_sending();
         for id in self.serving.ids() {
             effects.extend(
                 self.serving

@@ -12,12 +12,12 @@ use crate::kernel::settings::Limits;
 const CLEARED_AHEAD_BYTES: usize = 64 << 10;
 
 /// A message that is all in one frame.
-pub(super) fn whole(
+pub(super) fn decode_inline(
     header: FrameHeader,
     body: &[u8],
     limits: &Limits,
 ) -> Result<Inbound, Violation> {
-    let description = describe(body)?;
+    let description = parse_description(body)?;
     if description.rest.len() != description.content_length {
         return Err("a message is not as long as its description says");
     }
@@ -37,7 +37,7 @@ pub(super) fn whole(
 }
 
 /// A message whose content is arriving in chunks.
-pub(super) struct Arrival {
+pub(super) struct PartialMessage {
     pub(super) header: FrameHeader,
     pub(super) cost: usize,
     /// How many bytes of content are to come.
@@ -51,14 +51,14 @@ pub(super) struct Arrival {
     filled: usize,
 }
 
-impl Arrival {
+impl PartialMessage {
     /// Sets no memory aside for the content.
     pub(super) fn begin(
         header: FrameHeader,
         body: &[u8],
         limits: &Limits,
     ) -> Result<Self, Violation> {
-        let description = describe(body)?;
+        let description = parse_description(body)?;
         if !description.rest.is_empty() {
             return Err("a large message has content in its description");
         }
@@ -77,7 +77,7 @@ impl Arrival {
     }
 
     /// Where the next bytes belong, unless the content is being skipped or is complete.
-    pub(super) fn room(&mut self) -> Option<&mut [u8]> {
+    pub(super) fn spare(&mut self) -> Option<&mut [u8]> {
         self.message.as_ref().ok()?;
         while self.filled == self.length_of_last_part() {
             let (width, length) = *self.layout.get(self.parts.len())?;
@@ -100,7 +100,7 @@ impl Arrival {
         self.parts.len().checked_sub(1).map_or(0, |last| self.layout[last].1)
     }
 
-    /// Notes that `filled` bytes have been written to the front of [`room`](Self::room).
+    /// Notes that `filled` bytes have been written to the front of [`spare`](Self::spare).
     pub(super) fn advance(&mut self, filled: usize) {
         self.filled += filled;
         self.remaining -= filled;
@@ -108,7 +108,7 @@ impl Arrival {
 
     pub(super) fn fill(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            let Some(room) = self.room() else { return self.remaining -= bytes.len() };
+            let Some(room) = self.spare() else { return self.remaining -= bytes.len() };
             let (piece, rest) = bytes.split_at(room.len().min(bytes.len()));
             room[..piece.len()].copy_from_slice(piece);
             self.advance(piece.len());
@@ -118,7 +118,7 @@ impl Arrival {
 
     pub(super) fn finish(mut self) -> Inbound {
         // Makes the empty parts at the end, for which no bytes have come.
-        self.room();
+        self.spare();
         let message = self.message.and_then(|mut message| {
             message.payload = self.parts.remove(0).into_vec()?;
             message.buffers = self.parts;
@@ -129,7 +129,7 @@ impl Arrival {
 }
 
 #[inline]
-fn describe(body: &[u8]) -> Result<Description<'_>, Violation> {
+fn parse_description(body: &[u8]) -> Result<Description<'_>, Violation> {
     Description::parse(body).ok_or("a message's description is malformed")
 }
 
