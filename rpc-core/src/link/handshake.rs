@@ -204,3 +204,6 @@ fn broken(cause: io::Error) -> Error {
     }
     Error::new(ErrorKind::Connection, format!("the connection broke during its handshake: {cause}"))
 }
+
+#[cfg(test)]
+mod tests;

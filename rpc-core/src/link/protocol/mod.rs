@@ -10,6 +10,8 @@ mod outbox;
 mod reassembly;
 mod serving;
 mod session;
+#[cfg(test)]
+pub(super) mod tests;
 
 pub(super) use batch::Batch;
 pub(super) use budget::Budgets;
