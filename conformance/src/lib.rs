@@ -1,8 +1,8 @@
 //! The suite that every gradwire backend, agent and runtime must pass.
 //!
 //! Its cases prove the rows of `SPEC.md`, and the numbered rules of
-//! [`Transport`](gradwire_core::link::Transport). To run it, declare a test with `harness = false`
-//! whose `main` is a call to [`run`]:
+//! [`Transport`](gradwire_core::link::Transport) and [`RpcAgent`](gradwire_core::RpcAgent). To run
+//! it, declare a test with `harness = false` whose `main` is a call to [`run`]:
 //!
 //! ```no_run
 //! use gradwire_conformance::{Place, Subject};

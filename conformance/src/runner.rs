@@ -59,7 +59,7 @@ pub fn run(subjects: impl IntoIterator<Item = Subject>) -> ExitCode {
 pub struct Verdict {
     /// `backend::runtime::family::case`.
     pub name: String,
-    /// The rows of the specification, or the rules of the transport contract, that it proves.
+    /// The rows of the specification, or the rules for transports and agents, that it proves.
     pub rows: &'static [&'static str],
     /// Why it failed and what it printed, or `None` if it passed.
     pub failure: Option<String>,

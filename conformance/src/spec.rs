@@ -2,7 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::harness::Case;
 use crate::{cases, compile_fail};
+
+/// The numbered rules in the documentation of `Transport` and of `RpcAgent`.
+const RULES: [&str; 15] =
+    ["T1", "T2", "T3", "T4", "T5", "T6", "T7", "T8", "T9", "A1", "A2", "A3", "A4", "A5", "A6"];
 
 /// Each row's id, and whether it is marked as running once.
 fn rows() -> BTreeMap<&'static str, bool> {
@@ -40,11 +45,23 @@ fn rows_that_run_once_are_marked_so() {
 }
 
 #[test]
+fn every_rule_has_a_case_that_its_implementers_can_run() {
+    let cases = cases::all();
+    let is_proved = |rule: &&str| {
+        // An outside agent has no transport, and a case that runs once may run on another subject.
+        let can_run = |case: &&Case| !case.once && (rule.starts_with('T') || !case.needs_transport);
+        cases.iter().filter(can_run).any(|case| case.rows.contains(rule))
+    };
+    let missing = Vec::from_iter(RULES.into_iter().filter(|rule| !is_proved(rule)));
+    assert!(missing.is_empty(), "no case proves {missing:?}");
+}
+
+#[test]
 fn cases_name_only_rows_and_rules_that_exist() {
-    let is_rule = |id: &str| matches!(id.as_bytes(), [b'T', b'1'..=b'9'] | [b'A', b'1'..=b'6']);
     let rows = rows();
-    let unknown =
-        Vec::from_iter(proved().into_keys().filter(|id| !rows.contains_key(id) && !is_rule(id)));
+    let unknown = Vec::from_iter(
+        proved().into_keys().filter(|id| !rows.contains_key(id) && !RULES.contains(id)),
+    );
     assert!(unknown.is_empty(), "`SPEC.md` has no rows {unknown:?}");
 }
 

@@ -15,9 +15,9 @@ pub(super) fn cases() -> Vec<Case> {
     family(
         "deaths",
         [
-            case!(callee_is_killed, "CALL-21").with_process(member),
+            case!(callee_is_killed, "CALL-21", "A2", "A5").with_process(member),
             case!(callee_has_exited, "CALL-21").with_process(member),
-            case!(killed_caller_cancels_its_handlers, "CALL-25").with_process(member),
+            case!(killed_caller_cancels_its_handlers, "CALL-25", "A3").with_process(member),
             case!(killed_during_a_collective, "GROUP-20").with_process(member),
             case!(shutdown_after_a_death, "STOP-11").with_process(member),
             case!(shutdown_after_a_freeze, "STOP-11", "FAULT-14")
@@ -25,7 +25,7 @@ pub(super) fn cases() -> Vec<Case> {
                 .needs_transport(),
             case!(killed_holder_loses_its_claims, "REF-28").with_process(member),
             case!(callee_is_frozen, "FAULT-14").with_process(member).needs_transport(),
-            case!(callee_is_cut_off, "FAULT-14").with_faults(),
+            case!(callee_is_cut_off, "FAULT-14", "A5").with_faults(),
             case!(long_computation_is_no_death, "FAULT-15").with_process(member).needs_transport(),
             case!(own_pause_kills_nobody, "FAULT-14", "FAULT-15")
                 .with_process(member)

@@ -1,13 +1,8 @@
 //! Messages that are delayed, repeated or lost between workers that stay alive.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use gradwire_core::{
-    Address, AgentConfig, Builder, Canceller, Completion, Contact, Destination, Error, ErrorKind,
-    RRef, RemoteFn, Request, RequestCallback, Result, RpcAgent, Worker, WorkerInfo, async_trait,
-    join_all,
-};
+use gradwire_core::{Destination, ErrorKind, RRef, RemoteFn, Worker, join_all};
 
 use super::blob::{Blob, MIB};
 use super::probe::*;
@@ -22,14 +17,14 @@ pub(super) fn cases() -> Vec<Case> {
         case!(claim_is_given_up_in_the_end, "FAULT-2"),
         case!(passer_waits_for_the_acknowledgement, "FAULT-3"),
         case!(release_is_sent_again, "FAULT-4"),
-        case!(function_runs_at_most_once, "FAULT-6"),
+        case!(function_runs_at_most_once, "FAULT-6", "A1"),
         case!(creation_is_lost, "FAULT-7", "FAULT-8"),
         case!(creation_arrives_after_its_timeout, "FAULT-9"),
         case!(delay_counts_towards_the_timeout, "FAULT-10"),
         case!(release_overtakes_creation, "FAULT-11"),
         case!(claim_is_delivered_twice, "FAULT-12"),
     ];
-    let on_agents = [case!(creation_is_lost_inside_the_agent, "FAULT-7", "FAULT-8")];
+    let on_agents = [case!(creation_is_lost_inside_the_agent, "FAULT-7", "FAULT-8").with_tap()];
     family("faults", on_links.map(Case::with_faults).into_iter().chain(on_agents))
 }
 
@@ -174,78 +169,32 @@ async fn creation_is_lost(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// An agent that loses every request for [`MAKE`], even one to its own worker.
-struct Lossy(Box<dyn RpcAgent>);
-
-#[async_trait]
-impl RpcAgent for Lossy {
-    async fn start(
-        &self,
-        config: AgentConfig,
-        callback: Arc<dyn RequestCallback>,
-    ) -> Result<Vec<Address>> {
-        self.0.start(config, callback).await
-    }
-
-    async fn introduce(&self, address: &Address) -> Result<Contact> {
-        self.0.introduce(address).await
-    }
-
-    fn add_contact(&self, contact: Contact) {
-        self.0.add_contact(contact);
-    }
-
-    fn send(&self, request: Request, completion: Completion) -> Canceller {
-        if request.message.kind.as_str() != MAKE.name() {
-            return self.0.send(request, completion);
-        }
-        completion.complete(Err(Error::new(ErrorKind::Connection, "lost").with_may_have_run(true)));
-        Canceller::default()
-    }
-
-    async fn ready(&self, peer: &WorkerInfo) {
-        self.0.ready(peer).await;
-    }
-
-    async fn leave(&self, cause: Option<Error>) {
-        self.0.leave(cause).await;
-    }
-
-    fn stop(&self) {
-        self.0.stop();
-    }
-}
-
 async fn creation_is_lost_inside_the_agent(rig: &Rig) -> Outcome {
-    let joins = rig.seats::<3>().map(|seat| {
-        let builder = Builder::new(seat.name()).runtime(rig.runtime()).agent(Lossy(rig.agent()));
-        rig.start(Probe::default().serve(builder), seat.group())
-    });
-    let a = &join_all(joins).await?[0];
+    let (_, [a, _b, _c]) = probed(rig).await?;
+    rig.tap().lose(MAKE.name());
     for owner in ["a", "b"] {
-        assert_creation_failed(a, a.remote(owner, MAKE, 1)?).await;
+        assert_creation_failed(&a, a.remote(owner, MAKE, 1)?).await;
     }
     Ok(())
 }
 
 async fn creation_arrives_after_its_timeout(rig: &Rig) -> Outcome {
     let (probe, [a, b]) = probed(rig).await?;
-    let late = rig.faults().on_request("a", "make", Fault::Hold, usize::MAX);
-    let mut failed = Vec::new();
-    for timeout in growing_timeouts().take_while(|_| late.hits().get() == 0) {
-        let reference = a.remote("b".within(timeout), MAKE, 1)?;
-        fails_with(reference.created().await, ErrorKind::Timeout, &[]);
-        failed.push(reference);
-    }
-    drop(late);
-    // The request goes before this one, so the owner has had its chance to run it.
+    // With the link open, the request is sent however soon it expires.
     a.call("b", ECHO, 0).await?;
+    let late = rig.faults().on_request("a", "make", Fault::Hold, 1);
+    let reference = a.remote("b".within(BRIEF), MAKE, 1)?;
+    fails_with(reference.created().await, ErrorKind::Timeout, &[]);
+    // The cancellation goes before this call, so it finds nothing to cancel.
+    a.call("b", ECHO, 0).await?;
+    assert_eq!((late.hits().get(), probe.made.get()), (1, 0));
+    drop(late);
+    probe.made.reached(1).await;
     sync_all(&[&a, &b]).await?;
-    for reference in failed {
-        fails_with(reference.fetch().await, ErrorKind::Timeout, &["creation"]);
-    }
+    fails_with(reference.fetch().await, ErrorKind::Timeout, &["creation"]);
+    drop(reference);
     sync_all(&[&a, &b]).await?;
-    assert_eq!(probe.freed.get(), probe.made.get());
+    assert_eq!((probe.made.get(), probe.freed.get(), count(&b, OWNED)), (1, 1, 0));
     Ok(())
 }
 

@@ -26,7 +26,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(request_waiting_for_credit_never_starts, "CALL-25"),
         case!(small_call_overtakes_a_transfer, "CALL-31").with_faults(),
         case!(flood_holds_up_no_small_call_or_heartbeat, "CALL-31"),
-        case!(nested_calls_both_ways_at_the_limits, "CALL-32"),
+        case!(nested_calls_both_ways_at_the_limits, "CALL-32", "A4"),
         case!(nested_calls_are_refused_rather_than_stuck, "CALL-32"),
     ];
     family("flow", cases.map(Case::needs_transport))

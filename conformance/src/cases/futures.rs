@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use futures_util::future::poll_immediate;
-use gradwire_core::{Destination, ErrorKind, RRef, RemoteFn, block_on, join_all};
+use gradwire_core::{Destination, ErrorKind, Priority, RRef, RemoteFn, Worker, block_on, join_all};
 
 use super::blob::{Blob, KIB};
 use super::probe::*;
@@ -24,6 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(late_reply_is_dropped, "CALL-20").with_faults(),
             case!(continuations_run_once_each, "CALL-22"),
             case!(continuations_and_failures, "CALL-23"),
+            case!(work_that_a_handler_starts_makes_nested_calls, "CALL-33").with_tap(),
             case!(batch_ends_at_its_first_failure, "CALL-24"),
             case!(dropped_call_never_leaves_the_queue, "CALL-25"),
             case!(detached_call_runs_to_its_end, "CALL-25"),
@@ -168,6 +169,38 @@ async fn continuations_and_failures(rig: &Rig) -> Outcome {
     fails_with(panicking.await, ErrorKind::Panic, &["on purpose"]);
     assert_eq!(original.continue_with(|value| async { Ok(value? + 1) }).await?, 2);
     assert_eq!(original.await?, 1);
+    Ok(())
+}
+
+/// Calls [`WHO`] from a task, a task's task, a blocking section, and continuations of both kinds.
+async fn call_from_background_work(worker: &Worker) -> Outcome {
+    let call = || {
+        let worker = worker.clone();
+        async move { Ok(worker.call("a", WHO, ()).await?) }
+    };
+    let (finished, spawner) = (|| worker.spawn(async { Ok(()) }), worker.clone());
+    let [task, inner, blocking, continuation, shared] = [(); 5].map(|()| call());
+    let work = [
+        worker.spawn(task),
+        worker.spawn(async move { Ok(spawner.spawn(inner).await?) }),
+        worker.spawn_blocking(|| block_on(blocking)),
+        finished().continue_with(|_| continuation),
+        finished().shared().continue_with(|_| shared),
+    ];
+    Ok(join_all(work).await.map(drop)?)
+}
+
+/// The handler may be waiting for that work, so its calls must not wait for handlers in turn.
+async fn work_that_a_handler_starts_makes_nested_calls(rig: &Rig) -> Outcome {
+    const START: RemoteFn<(), ()> = RemoteFn::new("start");
+    let (_, [a, b]) = probed_with(rig, |builder| {
+        builder.serve(START, |cx, ()| async move { call_from_background_work(cx.worker()).await })
+    })
+    .await?;
+    a.call("b", START, ()).await?;
+    assert_eq!(rig.tap().take_priorities(WHO.name()), [Priority::Nested; 5]);
+    call_from_background_work(&b).await?;
+    assert_eq!(rig.tap().take_priorities(WHO.name()), [Priority::TopLevel; 5]);
     Ok(())
 }
 

@@ -1,18 +1,10 @@
 //! Forming a group of fixed size, and knowing who is in it.
 
 use std::collections::HashMap;
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join, join_all as all_outcomes, select_all};
-use gradwire_core::link::{Connection, Listener, Transport};
-use gradwire_core::{
-    Builder, Endpoint, ErrorKind, Group, Limits, RemoteFn, Runtime, WorkerInfo, async_trait,
-    join_all,
-};
-use parking_lot::Mutex;
+use gradwire_core::{Builder, ErrorKind, Group, Limits, RemoteFn, WorkerInfo, join_all};
 
 use super::probe::*;
 use crate::harness::{Case, Outcome, Rig, Seat, case, fails_with, family, within};
@@ -28,10 +20,8 @@ pub(super) fn cases() -> Vec<Case> {
             case!(bad_options_are_refused, "GROUP-4"),
             case!(taken_address_is_refused, "GROUP-4").needs_transport(),
             case!(two_groups_in_one_process, "GROUP-5"),
-            case!(next_transport_is_used, "GROUP-6").needs_transport(),
             case!(roster_matches_the_start, "GROUP-7"),
             case!(descriptors_are_equal_everywhere, "GROUP-8"),
-            case!(advertises_its_way_to_the_meeting_point, "GROUP-9").needs_ports(),
             case!(join_timeout_lists_the_missing, "GROUP-18"),
         ],
     )
@@ -159,76 +149,6 @@ async fn two_groups_in_one_process(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// The subject's transport under another scheme, with the places that it goes to under a case's control.
-struct Steered<L, C> {
-    scheme: &'static str,
-    inner: Arc<dyn Transport>,
-    listen: L,
-    connect: C,
-}
-
-#[async_trait]
-impl<L, C> Transport for Steered<L, C>
-where
-    L: Fn(&Endpoint) -> io::Result<Endpoint> + Send + Sync + 'static,
-    C: Fn(&Endpoint) -> io::Result<Endpoint> + Send + Sync + 'static,
-{
-    fn scheme(&self) -> &str {
-        self.scheme
-    }
-
-    fn default_endpoint(&self, interface: IpAddr, unique: u64) -> Endpoint {
-        self.inner.default_endpoint(interface, !unique)
-    }
-
-    async fn listen(
-        &self,
-        runtime: &Arc<dyn Runtime>,
-        at: &Endpoint,
-    ) -> io::Result<Box<dyn Listener>> {
-        self.inner.listen(runtime, &(self.listen)(at)?).await
-    }
-
-    async fn connect(
-        &self,
-        runtime: &Arc<dyn Runtime>,
-        to: &Endpoint,
-    ) -> io::Result<Box<dyn Connection>> {
-        self.inner.connect(runtime, &(self.connect)(to)?).await
-    }
-}
-
-async fn next_transport_is_used(rig: &Rig) -> Outcome {
-    let (seats, probe) = (rig.seats::<3>(), Probe::default());
-    let mut joins = Vec::new();
-    for seat in &seats {
-        let as_given = |at: &Endpoint| Ok(at.clone());
-        let no_card = |_: &Endpoint| Err(io::Error::other("no such card"));
-        let no_route = |_: &Endpoint| Err(io::Error::other("no route that way"));
-        let builder = (Builder::new(seat.name()).runtime(rig.runtime()))
-            .transport(Steered {
-                scheme: "best",
-                inner: rig.transport()?,
-                listen: no_card,
-                connect: as_given,
-            })
-            .transport(Steered {
-                scheme: "good",
-                inner: rig.transport()?,
-                listen: as_given,
-                connect: no_route,
-            })
-            .transports([rig.transport()?]);
-        joins.push(rig.start(probe.serve(builder), seat.group()));
-    }
-    let workers = join_all(joins).await?;
-    assert_eq!(workers[1].call("c", WHO, ()).await?, "c");
-    for reason in ["no such card", "no route that way"] {
-        assert!(rig.logs().contains(reason), "the log does not say {reason:?}");
-    }
-    Ok(())
-}
-
 async fn roster_matches_the_start(rig: &Rig) -> Outcome {
     let workers = rig.workers::<3>(|builder| builder).await?;
     let all = Vec::from_iter(workers.iter().map(|worker| worker.info().clone()));
@@ -254,35 +174,6 @@ async fn descriptors_are_equal_everywhere(rig: &Rig) -> Outcome {
     let names = HashMap::from([(a.info(), "a"), (b.info(), "b"), (c.info(), "c")]);
     let returned = a.call("b", WITH_OWN, a.peer("c")?).await?;
     assert_eq!((names.len(), returned.each_ref().map(|info| names[info])), (3, ["c", "a", "b"]));
-    Ok(())
-}
-
-async fn advertises_its_way_to_the_meeting_point(rig: &Rig) -> Outcome {
-    // Stands for a public address, which the transport below translates.
-    const TOLD: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 9);
-    let (mut seats, dialled) = (rig.seats::<4>(), Arc::new(Mutex::new(Vec::new())));
-    let mut joins = Vec::new();
-    for seat in &mut seats {
-        seat.meeting.host_at = "steered://localhost:0".parse()?;
-        let (dialled, is_watched) = (dialled.clone(), seat.rank == 1);
-        let translate = move |to: &Endpoint| {
-            let Endpoint::Ip(to) = to else { return Err(io::ErrorKind::InvalidInput.into()) };
-            dialled.lock().extend(is_watched.then_some(to.ip()));
-            Ok(Endpoint::Ip(SocketAddr::new(Ipv4Addr::LOCALHOST.into(), to.port())))
-        };
-        let listen = |at: &Endpoint| Ok(at.clone());
-        let transport =
-            Steered { scheme: "steered", inner: rig.transport()?, listen, connect: translate };
-        let builder = Builder::new(seat.name()).runtime(rig.runtime()).transport(transport);
-        let builder = if seat.rank == 3 { builder.advertise(TOLD.to_string()) } else { builder };
-        joins.push(rig.start(Probe::default().serve(builder), seat.group()));
-    }
-    let workers = join_all(joins).await?;
-    for (peer, host) in [("c", Ipv4Addr::LOCALHOST), ("d", TOLD)] {
-        dialled.lock().clear();
-        assert_eq!(workers[1].call(peer, WHO, ()).await?, peer);
-        assert_eq!(*dialled.lock(), [host]);
-    }
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Every case. A module gives its own, each already in its family.
 
+mod agents;
 mod blob;
 mod calls;
 mod collectives;
@@ -9,6 +10,7 @@ mod flow;
 mod futures;
 mod gradients;
 mod groups;
+mod late_claims;
 mod limits;
 #[cfg(feature = "candle")]
 mod models;
@@ -18,6 +20,7 @@ mod passing;
 mod probe;
 mod references;
 mod reinit;
+mod routes;
 mod snapshots;
 mod stopping;
 mod strangers;
@@ -31,6 +34,7 @@ pub(crate) fn all() -> Vec<Case> {
     // Those that wait out a silence limit come first, so that others run meanwhile.
     let modules = [
         deaths::cases(),
+        late_claims::cases(),
         faults::cases(),
         flow::cases(),
         strangers::cases(),
@@ -39,6 +43,7 @@ pub(crate) fn all() -> Vec<Case> {
         futures::cases(),
         nested::cases(),
         groups::cases(),
+        routes::cases(),
         open_groups::cases(),
         collectives::cases(),
         stopping::cases(),
@@ -52,6 +57,7 @@ pub(crate) fn all() -> Vec<Case> {
         #[cfg(feature = "candle")]
         models::cases(),
         crate::transport::all(),
+        agents::cases(),
         gradients::cases(),
     ];
     modules.into_iter().flatten().collect()

@@ -1,12 +1,16 @@
 //! Knowing that all work has ended.
 
-use futures_util::future::{join, select_all};
+use std::pin::pin;
+
+use futures_util::future::{Either, join, select, select_all};
 use gradwire_core::{Destination, ErrorKind, RemoteFn, RpcFuture, Worker, block_on, join_all};
 
 use super::probe::*;
 use super::stopping::{LINK, serve_links};
 use super::training;
-use crate::harness::{Case, Counter, Fault, Outcome, Rig, Seat, case, fails_with, family, within};
+use crate::harness::{
+    Case, Counter, Fault, Outcome, Rig, Seat, case, eventually, fails_with, family, within,
+};
 
 pub(super) fn cases() -> Vec<Case> {
     family(
@@ -14,22 +18,45 @@ pub(super) fn cases() -> Vec<Case> {
         [
             case!(twice_in_a_row, "STOP-3"),
             case!(waits_for_detached_chains, "STOP-12"),
-            case!(waits_for_every_kind_of_work, "STOP-12"),
+            case!(waits_for_every_kind_of_work, "STOP-12").with_tap(),
             case!(waits_for_continuations_that_call_again, "STOP-12"),
-            case!(waits_for_the_librarys_own_messages, "STOP-12").with_faults(),
+            case!(waits_for_the_librarys_own_messages, "STOP-12").with_tap().with_faults(),
             case!(nothing_starts_after_it, "STOP-12").with_faults(),
             case!(goes_on_for_the_others_if_one_stops_waiting, "STOP-12"),
-            case!(times_out_and_can_be_repeated, "STOP-12"),
+            case!(times_out_and_can_be_repeated, "STOP-12").with_tap(),
             case!(is_refused_inside_what_it_would_wait_for, "STOP-12"),
             case!(between_processes, "STOP-3", "STOP-12").with_process(chain_and_count),
         ],
     )
 }
 
-/// Asserts that no worker's `sync` returns before `end_the_work` has been called, and that all do after.
-async fn assert_waits(workers: &[Worker], end_the_work: impl FnOnce()) -> Outcome {
+/// The coordinator's question to a member, which is answered once that member is idle.
+const PROBE: &str = "gradwire.group.probe";
+
+/// Asserts that `sync` waits for work that gets `stuck`, and returns everywhere after `end_the_work`.
+async fn assert_waits(
+    rig: &Rig,
+    workers: &[Worker],
+    stuck: &Counter,
+    end_the_work: impl FnOnce(),
+) -> Outcome {
     let mut syncs = Vec::from_iter(workers.iter().map(|worker| Box::pin(worker.sync(None))));
-    assert!(within(BRIEF, select_all(&mut syncs)).await.is_none(), "`sync` has returned early");
+    let is_waiting = || rig.tap().waiting(PROBE) > 0;
+    let seen_waiting = async {
+        stuck.reached(1).await;
+        // A member may also be busy for a moment with the tail of earlier work. That does not last a barrier.
+        loop {
+            eventually("a member holds `sync` up", is_waiting).await?;
+            join_all(workers.iter().map(|worker| worker.barrier(None))).await?;
+            if is_waiting() {
+                return Outcome::Ok(());
+            }
+        }
+    };
+    match select(select_all(&mut syncs), pin!(seen_waiting)).await {
+        Either::Left(((outcome, ..), _)) => panic!("`sync` has returned early, with {outcome:?}"),
+        Either::Right((seen, _)) => seen?,
+    }
     end_the_work();
     Ok(join_all(syncs).await.map(drop)?)
 }
@@ -69,7 +96,7 @@ async fn waits_for_every_kind_of_work(rig: &Rig) -> Outcome {
     for start in kinds {
         let (probe, workers) = probed::<3>(rig).await?;
         start(&workers[1], probe.clone()).detach();
-        assert_waits(&workers, || probe.gate.open()).await?;
+        assert_waits(rig, &workers, &probe.started, || probe.gate.open()).await?;
         assert_eq!(probe.ended.get(), 1);
     }
 
@@ -78,7 +105,7 @@ async fn waits_for_every_kind_of_work(rig: &Rig) -> Outcome {
     let call = workers[0].call("b", BLOCK, 0);
     probe.started.reached(1).await;
     drop(call);
-    assert_waits(&workers, || probe.gate.open()).await
+    assert_waits(rig, &workers, &probe.started, || probe.gate.open()).await
 }
 
 async fn waits_for_continuations_that_call_again(rig: &Rig) -> Outcome {
@@ -103,12 +130,12 @@ async fn waits_for_the_librarys_own_messages(rig: &Rig) -> Outcome {
     let (probe, workers) = probed_with::<3>(rig, training::serve).await?;
     let late = rig.faults().on_request("b", "gradwire.ref.release", Fault::Hold, 1);
     workers[1].remote("c", MAKE, 1)?.created().await?;
-    assert_waits(&workers, || drop(late)).await?;
+    assert_waits(rig, &workers, &late.hits().clone(), || drop(late)).await?;
     assert_eq!(probe.freed.get(), 1);
 
     let late = rig.faults().on_request("b", training::CONTEXT_RELEASE, Fault::Hold, 1);
     training::step(&workers[1], "c").await?;
-    assert_waits(&workers, || drop(late)).await?;
+    assert_waits(rig, &workers, &late.hits().clone(), || drop(late)).await?;
     assert!(
         workers.iter().all(|worker| worker.snapshot().counts.values().all(|count| *count == 0))
     );
@@ -147,7 +174,7 @@ async fn times_out_and_can_be_repeated(rig: &Rig) -> Outcome {
             fails_with(outcome, ErrorKind::Timeout, &[]);
         }
     }
-    assert_waits(&[a, b], || probe.gate.open()).await
+    assert_waits(rig, &[a, b], &probe.started, || probe.gate.open()).await
 }
 
 async fn is_refused_inside_what_it_would_wait_for(rig: &Rig) -> Outcome {

@@ -21,6 +21,7 @@ pub(crate) struct Case {
     pub(crate) needs_transport: bool,
     pub(crate) needs_ports: bool,
     pub(crate) faults: bool,
+    pub(crate) tap: bool,
     pub(crate) full_only: bool,
     pub(crate) log_level: Level,
     pub(crate) traced: bool,
@@ -54,6 +55,7 @@ impl Case {
             needs_transport: false,
             needs_ports: false,
             faults: false,
+            tap: false,
             full_only: false,
             log_level: Level::DEBUG,
             traced: false,
@@ -78,6 +80,11 @@ impl Case {
     /// Its workers' transports obey [`Rig::faults`].
     pub(crate) fn with_faults(self) -> Self {
         Self { faults: true, ..self.needs_transport() }
+    }
+
+    /// Its workers' agents report to [`Rig::tap`].
+    pub(crate) fn with_tap(self) -> Self {
+        Self { tap: true, ..self }
     }
 
     /// It runs only under `--full`.

@@ -97,7 +97,11 @@ impl Faults {
         self.on(sender, Frames::Requests(function), fault, times)
     }
 
-    pub(super) fn wrap(&self, worker: &str, transport: Arc<dyn Transport>) -> impl Transport {
+    pub(super) fn wrap(
+        &self,
+        worker: &str,
+        transport: Arc<dyn Transport>,
+    ) -> impl Transport + use<> {
         Faulty { inner: transport, worker: worker.into(), faults: self.clone() }
     }
 }

@@ -8,6 +8,7 @@ mod perform;
 mod process;
 mod rig;
 mod seat;
+mod tap;
 pub(crate) mod usage;
 mod waiting;
 

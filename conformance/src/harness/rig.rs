@@ -19,6 +19,7 @@ use super::faults::Faults;
 use super::logs::Logs;
 use super::process::Line;
 use super::seat::Noticeboard;
+use super::tap::Tap;
 use super::{Case, Counter, Orders, Outcome, Process, Seat};
 use crate::subject::{Carrier, Subject};
 
@@ -30,6 +31,7 @@ pub(crate) struct Rig {
     orders: Orders,
     parent: Line,
     faults: Option<Faults>,
+    tap: Option<Tap>,
     labels: Counter,
     reserved_ports: Mutex<Vec<Socket>>,
     pub(super) logs: Logs,
@@ -45,6 +47,7 @@ impl Rig {
             logs: Logs::install(case.log_level, case.traced),
             runtime: Arc::new(Counted::new(subject.start_runtime()?)),
             faults: case.faults.then(Faults::default),
+            tap: case.tap.then(Tap::default),
             subject,
             orders,
             labels: Counter::new(),
@@ -109,12 +112,18 @@ impl Rig {
     /// A worker on the subject's runtime and backend, yet to be started.
     pub(crate) fn builder(&self, name: &str) -> Builder {
         let builder = Builder::new(name).runtime(self.runtime());
-        match (&self.subject.carrier, &self.faults) {
-            (Carrier::Transport(make), Some(faults)) => {
-                builder.transport(faults.wrap(name, make()))
+        let with_faults = |transport: Arc<dyn Transport>| match &self.faults {
+            Some(faults) => Arc::new(faults.wrap(name, transport)),
+            None => transport,
+        };
+        match (&self.subject.carrier, &self.tap) {
+            (Carrier::Transport(make), None) => builder.transports([with_faults(make())]),
+            (Carrier::Transport(make), Some(tap)) => {
+                let agent = LinkAgent::with_transports(vec![with_faults(make())]);
+                builder.agent(tap.wrap(Box::new(agent)))
             }
-            (Carrier::Transport(make), None) => builder.transports([make()]),
-            (Carrier::Agent(make), _) => builder.boxed_agent(make()),
+            (Carrier::Agent(make), None) => builder.boxed_agent(make()),
+            (Carrier::Agent(make), Some(tap)) => builder.agent(tap.wrap(make())),
         }
     }
 
@@ -151,6 +160,10 @@ impl Rig {
 
     pub(crate) fn faults(&self) -> &Faults {
         self.faults.as_ref().expect("the case must be declared `with_faults`")
+    }
+
+    pub(crate) fn tap(&self) -> &Tap {
+        self.tap.as_ref().expect("the case must be declared `with_tap`")
     }
 
     /// A new place to listen: a path, a name, or port 0.

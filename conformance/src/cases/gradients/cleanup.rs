@@ -10,7 +10,7 @@ use super::engine_case;
 use super::lab::{Lab, Site};
 use super::math::{Math, Val};
 use super::passes::nested_residual;
-use crate::cases::probe::count;
+use crate::cases::probe::{ACTIVE, count};
 use crate::harness::{Case, Counter, Fault, Gate, Outcome, Rig, Seat, eventually, fails_with};
 use crate::tiny::Precision;
 
@@ -25,6 +25,7 @@ pub(super) fn cases<E: Math>() -> Vec<Case> {
         engine_case!(overtaken_request_does_not_revive_its_context, "GRAD-33").with_faults(),
         engine_case!(context_outlives_an_intermediary_and_still_ends, "GRAD-33"),
         engine_case!(opener_and_intermediary_stop_together, "GRAD-33"),
+        engine_case!(openers_death_is_passed_along, "GRAD-33"),
         engine_case!(killed_openers_context_is_freed, "GRAD-33").with_process(doomed_opener::<E>),
     ]
 }
@@ -95,17 +96,27 @@ async fn closing_during_passes_harms_nobody<E: Math>(rig: &Rig) -> Outcome {
 
 async fn closing_ends_a_waiting_pass<E: Math>(rig: &Rig) -> Outcome {
     let lab = Lab::<E>::new(rig, 3).await?;
+    let passes = || Vec::from_iter(lab.workers.iter().map(|one| count(one, "backward_passes")));
     let held = rig.faults().on_request("b", "gradwire.grad.backward", Fault::Hold, 1);
     let pass = lab.open("a", async |site, context| {
         let (loss, id) = (nested_residual(site).await?, context.id());
         let pass = lab.worker("a").spawn(async move { Ok(context.backward(loss.tensor()).await?) });
         held.hits().reached(1).await;
+        // "a" waits for "b", which waits for "c", to which the pass has not come.
+        for (caller, callee) in [("a", "b"), ("b", "c")] {
+            let calls = lab.worker(caller).snapshot().calls.into_iter();
+            let mut calls = calls.filter(|call| call.function == "gradwire.grad.backward");
+            assert!(calls.any(|call| call.peer.name() == callee), "`{caller}` is not waiting");
+        }
+        assert_eq!((pass.is_finished(), passes()), (false, vec![1, 1, 0]));
         Ok((pass, id))
     });
     let (pass, id) = pass.await?;
     eventually("the context is gone", || lab.contexts() == [0; 3]).await?;
     drop(held);
     fails_with(pass.await, ErrorKind::Stale, &[&id.to_string()]);
+    lab.sync().await?;
+    assert_eq!((passes(), lab.contexts()), (vec![0; 3], vec![0; 3]));
     Ok(())
 }
 
@@ -196,6 +207,26 @@ async fn opener_and_intermediary_stop_together<E: Math>(rig: &Rig) -> Outcome {
         lab.worker("e").stop();
         lab.worker("b").stop();
         eventually("every survivor has freed the context", || lab.contexts() == [0; 5]).await
+    })
+    .await
+}
+
+async fn openers_death_is_passed_along<E: Math>(rig: &Rig) -> Outcome {
+    let lab = Lab::<E>::new(rig, 5).await?;
+    // Rank 0 would tell every member. Without it, only "b" has a link by which to notice.
+    lab.worker("a").stop();
+    lab.open("e", async |site, _| {
+        spread(&site).await?;
+        assert_eq!(lab.contexts(), [0, 1, 1, 1, 1]);
+        let opener = lab.worker("e");
+        opener.stop();
+        eventually("`b` has noticed", || lab.worker("b").is_gone(opener.info())).await?;
+        // Each is busy until the next has been told.
+        for name in ["b", "c", "d"] {
+            eventually("it has done its part", || count(lab.worker(name), ACTIVE) == 0).await?;
+        }
+        assert_eq!(lab.contexts(), [0; 5]);
+        Ok(())
     })
     .await
 }

@@ -8,7 +8,7 @@ use gradwire_core::{ErrorKind, Failure, RemoteFn, block_on};
 use parking_lot::Mutex;
 
 use super::engine_case;
-use super::lab::{Lab, NAMES, Site};
+use super::lab::{Expected, Lab, NAMES, Site};
 use super::math::{Math, Val};
 use crate::harness::{Case, Counter, Gate, Outcome, Rig, eventually, fails_with};
 use crate::tiny::Precision;
@@ -19,10 +19,12 @@ pub(super) fn cases<E: Math>() -> Vec<Case> {
         engine_case!(contexts_do_not_nest, "GRAD-2"),
         engine_case!(unknown_and_closed_contexts_are_named, "GRAD-3"),
         engine_case!(context_travels_without_edges, "GRAD-5"),
+        engine_case!(gradients_stay_in_their_context, "GRAD-17"),
         engine_case!(trainers_keep_separate_gradients, "GRAD-18"),
         engine_case!(late_value_is_fetched_in_the_fetchers_context, "GRAD-20"),
         engine_case!(interleaved_handlers_keep_their_contexts, "GRAD-35"),
         engine_case!(context_follows_a_future_between_threads, "GRAD-35"),
+        engine_case!(continuation_of_a_shared_future_keeps_its_context, "GRAD-35"),
         engine_case!(tensor_from_another_context_is_a_constant, "GRAD-37"),
     ]
 }
@@ -99,6 +101,40 @@ async fn context_travels_without_edges<E: Math>(rig: &Rig) -> Outcome {
         Ok(())
     })
     .await
+}
+
+async fn gradients_stay_in_their_context<E: Math>(rig: &Rig) -> Outcome {
+    let lab = Lab::<E>::new(rig, 3).await?;
+    // Whoever runs it, it uses the one parameter of "b", and a parameter of its own on the way back.
+    let forward = async |site: Site<E>| {
+        let hidden = site.layer_on("b", "w", &site.parameter("x")).await?;
+        Outcome::Ok(site.layer("v", &hidden).sum())
+    };
+    let of_a = lab.expect(&forward(lab.local_site("a")).await?)?;
+    let of_c = lab.expect(&forward(lab.local_site("c")).await?)?;
+    let w = lab.site("b").parameter("w");
+    let before = w.values();
+    // The second round would add to whatever the first had left on a parameter or a worker.
+    for _ in 0..2 {
+        lab.open("a", async |on_a, first| {
+            let first_loss = forward(on_a).await?;
+            lab.open("c", async |on_c, second| {
+                let second_loss = forward(on_c).await?;
+                first.backward(first_loss.tensor()).await?;
+                assert_eq!(lab.contexts(), [1, 2, 1]);
+                lab.compare(first.id(), &of_a, 1.0)?;
+                lab.compare(second.id(), &Expected::new(), 1.0)?;
+                second.backward(second_loss.tensor()).await?;
+                lab.compare(second.id(), &of_c, 1.0)?;
+                lab.compare(first.id(), &of_a, 1.0)
+            })
+            .await
+        })
+        .await?;
+        lab.sync().await?;
+    }
+    assert_eq!(w.values(), before);
+    Ok(())
 }
 
 async fn trainers_keep_separate_gradients<E: Math>(rig: &Rig) -> Outcome {
@@ -196,6 +232,19 @@ async fn interleaved_handlers_keep_their_contexts<E: Math>(rig: &Rig) -> Outcome
     for reports in try_join_all(passes).await? {
         assert_eq!((reports[2].edges_in, reports[2].edges_out), (4, 4));
     }
+    Ok(())
+}
+
+async fn continuation_of_a_shared_future_keeps_its_context<E: Math>(rig: &Rig) -> Outcome {
+    let lab = Lab::<E>::new(rig, 2).await?;
+    // It is made outside any context: what counts is where the continuation is added.
+    let shared = lab.worker("a").spawn(async { Ok(()) }).shared();
+    let reports = lab.check(async |site| {
+        let is_local = site.worker.is_none();
+        let loss = async move { Ok(site.layer_on("b", "w", &site.parameter("x")).await?.sum()) };
+        if is_local { loss.await } else { Ok(shared.continue_with(|_| loss).await?) }
+    });
+    assert_eq!(reports.await?[1].parameters, 1);
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use crate::tiny::Precision;
 
 pub(super) fn cases<E: Math>() -> Vec<Case> {
     vec![
-        engine_case!(every_call_form_joins_the_graphs_once, "GRAD-4", "GRAD-17"),
+        engine_case!(every_call_form_joins_the_graphs_once, "GRAD-4"),
         engine_case!(only_some_arguments_need_gradients, "GRAD-6"),
         engine_case!(reply_is_the_callees_parameter, "GRAD-7"),
         engine_case!(nested_calls_inherit_the_context, "GRAD-8"),
@@ -25,7 +25,7 @@ pub(super) fn cases<E: Math>() -> Vec<Case> {
         engine_case!(gradients_keep_their_inputs_precision, "GRAD-11"),
         engine_case!(loss_uses_part_of_a_result, "GRAD-12"),
         engine_case!(loss_leaves_a_whole_call_out, "GRAD-13"),
-        engine_case!(no_remote_call, "GRAD-16", "GRAD-17"),
+        engine_case!(no_remote_call, "GRAD-16"),
         engine_case!(parameter_behind_a_reference, "GRAD-19"),
         engine_case!(residual_stack_is_differentiated_once, "GRAD-24"),
         engine_case!(chained_diamonds_are_differentiated_once, "GRAD-24"),
@@ -51,12 +51,7 @@ async fn every_call_form_joins_the_graphs_once<E: Math>(rig: &Rig) -> Outcome {
             .map(|on| [on.edges_out, on.gradients_in, on.edges_in, on.parameters]);
         assert_eq!(Vec::from_iter(counts), [[2, 2, 1, 2], [1, 1, 2, 0]], "{form:?}");
     }
-    // Nothing stayed on the parameters.
-    lab.open("a", async |site, context| {
-        assert_eq!(lab.gradient("a", context.id(), &site.parameter("x"))?, None);
-        Ok(())
-    })
-    .await
+    Ok(())
 }
 
 async fn only_some_arguments_need_gradients<E: Math>(rig: &Rig) -> Outcome {

@@ -9,6 +9,8 @@ mod math;
 mod passes;
 mod random;
 #[cfg(feature = "candle")]
+mod recordings;
+#[cfg(feature = "candle")]
 mod tensors;
 
 use self::math::Math;
@@ -26,7 +28,10 @@ use engine_case;
 pub(super) fn cases() -> Vec<Case> {
     let cases = on::<Tiny>();
     #[cfg(feature = "candle")]
-    let cases = cases.chain(on::<gradwire_autograd::candle::Candle>()).chain(tensors::cases());
+    let cases = cases
+        .chain(on::<gradwire_autograd::candle::Candle>())
+        .chain(tensors::cases())
+        .chain(recordings::cases());
     cases.collect()
 }
 

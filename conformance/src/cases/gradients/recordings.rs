@@ -1,0 +1,176 @@
+//! The recorded bytes of tensors and of the library's headers. Wire version 1 is released: never change them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gradwire_autograd::candle::candle_core::{DType, Device, Tensor, Var};
+use gradwire_autograd::candle::{self, WorkerExt};
+use gradwire_core::{
+    Ambient, Buffer, CallInfo, Destination, Extension, HeaderId, Message, RemoteFn, ReplyHook,
+    Result, Width, Worker,
+};
+use parking_lot::Mutex;
+
+use crate::harness::{Case, Outcome, Rig, case, family};
+
+pub(super) fn cases() -> Vec<Case> {
+    let cases = [
+        case!(tensors_are_written_and_read_as_recorded, "CALL-34"),
+        case!(headers_are_written_as_recorded, "CALL-34"),
+    ];
+    family("tensors", cases.map(Case::once))
+}
+
+/// The tensor `[[1], [2]]` in each element type: its payload, its buffer's width, and its buffer on
+/// a little-endian machine. The payload is the CBOR of `[type, [2, 1], 0]`.
+const TENSORS: [(DType, &[u8], usize, &[u8]); 10] = [
+    (DType::U8, b"\x83\x00\x82\x02\x01\x00", 1, b"\x01\x02"),
+    (DType::U32, b"\x83\x01\x82\x02\x01\x00", 4, b"\x01\0\0\0\x02\0\0\0"),
+    (DType::I16, b"\x83\x02\x82\x02\x01\x00", 2, b"\x01\0\x02\0"),
+    (DType::I32, b"\x83\x03\x82\x02\x01\x00", 4, b"\x01\0\0\0\x02\0\0\0"),
+    (DType::I64, b"\x83\x04\x82\x02\x01\x00", 8, b"\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0"),
+    (DType::BF16, b"\x83\x05\x82\x02\x01\x00", 2, b"\x80\x3f\x00\x40"),
+    (DType::F16, b"\x83\x06\x82\x02\x01\x00", 2, b"\x00\x3c\x00\x40"),
+    (DType::F32, b"\x83\x07\x82\x02\x01\x00", 4, b"\0\0\x80\x3f\0\0\0\x40"),
+    (DType::F64, b"\x83\x08\x82\x02\x01\x00", 8, b"\0\0\0\0\0\0\xf0\x3f\0\0\0\0\0\0\0\x40"),
+    (DType::F8E4M3, b"\x83\x09\x82\x02\x01\x00", 1, b"\x38\x40"),
+];
+
+/// A scalar 9, the transpose of `[[1, 2], [3, 4]]`, a tensor of shape `[0, 300]`, and the scalar again.
+const LIST_PAYLOAD: &[u8] =
+    b"\x84\x83\x00\x80\x00\x83\x00\x82\x02\x02\x01\x83\x00\x82\x00\x19\x01\x2c\x02\x83\x00\x80\x00";
+const LIST_BUFFERS: [&[u8]; 3] = [b"\x09", b"\x01\x03\x02\x04", b""];
+
+/// Each describes the tensors that it is given.
+const ONE: RemoteFn<Tensor, String> = RemoteFn::new("one");
+const LIST: RemoteFn<Vec<Tensor>, String> = RemoteFn::new("list");
+
+/// Keeps the latest request as it was sent, and hands its handler other contents in its place.
+#[derive(Default)]
+struct Playback {
+    sent: Mutex<Message>,
+    contents: Mutex<Option<(Vec<u8>, Vec<Buffer>)>>,
+}
+
+impl Extension for Playback {
+    fn on_call(&self, call: &CallInfo<'_>, request: &mut Message) -> Result<Option<ReplyHook>> {
+        if !call.function.starts_with("gradwire.") {
+            *self.sent.lock() = request.clone();
+        }
+        Ok(None)
+    }
+
+    fn on_request(
+        &self,
+        _: &CallInfo<'_>,
+        request: &mut Message,
+    ) -> Result<Option<Arc<dyn Ambient>>> {
+        if let Some(contents) = self.contents.lock().take() {
+            (request.payload, request.buffers) = contents;
+        }
+        Ok(None)
+    }
+}
+
+impl Playback {
+    #[track_caller]
+    fn assert_sent(&self, payload: &[u8], width: usize, buffers: &[&[u8]]) {
+        let sent = self.sent.lock();
+        assert_eq!(sent.payload, payload);
+        assert_eq!(Vec::from_iter(sent.buffers.iter().map(Buffer::as_bytes)), buffers);
+        assert!(sent.buffers.iter().all(|buffer| buffer.width().bytes() == width));
+    }
+
+    fn play(&self, payload: &[u8], width: usize, buffers: &[&[u8]]) {
+        let width = Width::from_bytes(width).expect("it is a width");
+        let buffers = buffers.iter().map(|bytes| Buffer::from_bytes(bytes.to_vec().into(), width));
+        *self.contents.lock() = Some((payload.to_vec(), buffers.collect()));
+    }
+
+    fn header(&self, id: u16) -> Vec<u8> {
+        self.sent.lock().headers.get(HeaderId(id)).unwrap_or_default().to_vec()
+    }
+}
+
+fn describe(tensors: &[Tensor]) -> Outcome<String> {
+    let one = |tensor: &Tensor| {
+        let values = match tensor.elem_count() {
+            0 => Vec::new(),
+            _ => tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?,
+        };
+        Ok(format!("{:?} {:?} {values:?}\n", tensor.dtype(), tensor.dims()))
+    };
+    tensors.iter().map(one).collect()
+}
+
+async fn start(rig: &Rig) -> Outcome<([Worker; 2], Arc<Playback>)> {
+    let playback = Arc::new(Playback::default());
+    let workers = rig.workers(|builder| {
+        (candle::install(builder).extension(playback.clone()))
+            .serve(ONE, |_, tensor| async move { describe(&[tensor]) })
+            .serve(LIST, |_, tensors| async move { describe(&tensors) })
+    });
+    Ok((workers.await?, playback))
+}
+
+async fn tensors_are_written_and_read_as_recorded(rig: &Rig) -> Outcome {
+    let ([a, _b], playback) = start(rig).await?;
+    let scalar = Tensor::new(9u8, &Device::Cpu)?;
+    for (dtype, payload, width, buffer) in TENSORS {
+        let tensor = Tensor::new(&[[1f32], [2.0]], &Device::Cpu)?.to_dtype(dtype)?;
+        a.call("b", ONE, tensor).await?;
+        playback.assert_sent(payload, width, &[buffer]);
+        playback.play(payload, width, &[buffer]);
+        assert_eq!(
+            a.call("b", ONE, scalar.clone()).await?,
+            format!("{dtype:?} [2, 1] [1.0, 2.0]\n")
+        );
+    }
+
+    let view = Tensor::new(&[[1u8, 2], [3, 4]], &Device::Cpu)?.t()?;
+    let empty = Tensor::zeros((0, 300), DType::U8, &Device::Cpu)?;
+    let list = vec![scalar.clone(), view, empty, scalar];
+    a.call("b", LIST, list.clone()).await?;
+    playback.assert_sent(LIST_PAYLOAD, 1, &LIST_BUFFERS);
+    playback.play(LIST_PAYLOAD, 1, &LIST_BUFFERS);
+    assert_eq!(a.call("b", LIST, Vec::new()).await?, describe(&list)?);
+    Ok(())
+}
+
+async fn headers_are_written_as_recorded(rig: &Rig) -> Outcome {
+    let ([_a, b], playback) = start(rig).await?;
+    let number = |bytes: &[u8]| bytes.try_into().map(u64::from_le_bytes);
+    let stamp = || {
+        let header = playback.header(0);
+        let (serial, rest) = header.split_at(8);
+        number(serial).map(|serial| (serial, rest.to_vec()))
+    };
+    b.call("a".without_timeout(), LIST, Vec::new()).await?;
+    let (first, rest) = stamp()?;
+    assert_eq!(rest, b"\xff\xff\xff\xff\xff\xff\xff\xff\x00");
+    b.call_blocking("a".without_timeout(), LIST, Vec::new())?;
+    let (second, rest) = stamp()?;
+    assert_eq!(rest, b"\xff\xff\xff\xff\xff\xff\xff\xff\x01");
+    assert!(first < second && second < 256, "the serial numbers are {first} and {second}");
+    b.remote("a".within(Duration::from_micros(0x01_0203_0405)), LIST, Vec::new())?
+        .created()
+        .await?;
+    assert_eq!(stamp()?.1, b"\x05\x04\x03\x02\x01\0\0\0\x02");
+
+    let constant = Tensor::new(0f32, &Device::Cpu)?;
+    let [x, y] =
+        [Var::new(1f32, &Device::Cpu)?, Var::new(2f32, &Device::Cpu)?].map(Var::into_inner);
+    b.autograd(async |_| Ok(())).await?;
+    b.autograd(async |_| {
+        b.call("a", ONE, x.clone()).await?;
+        Ok(b.call("a", LIST, vec![x, constant, y]).await?)
+    })
+    .await?;
+    let incarnation = b.info().incarnation().0.to_le_bytes();
+    assert_eq!(
+        playback.header(32),
+        [&b"\x01\0\0\0\0\0\0\0"[..], &incarnation, b"\x01\0\0\0b"].concat()
+    );
+    assert_eq!(playback.header(33), b"\x01\0\0\0\0\0\0\0\0\0\0\0\x02\0\0\0");
+    Ok(())
+}
