@@ -43,5 +43,5 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: cargo install --locked cargo-deny
+      - run: cargo install --locked cargo-deny --version 0.19.0
       - run: cargo deny check

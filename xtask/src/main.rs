@@ -1,6 +1,7 @@
 //! The repository's own commands: `cargo xtask --help`.
 
 mod bench;
+mod compat;
 mod conformance;
 mod dist;
 mod launchers;
@@ -21,10 +22,16 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Runs every test, the feature checks and the whole conformance matrix.
+    /// Runs every test, the feature checks, the frozen programs and the whole conformance matrix.
     Test,
     /// Runs the conformance suite on each backend and runtime.
     Conformance(conformance::Options),
+    /// Builds and runs the released programs in `compat/`, and tries every released flag.
+    Frozen,
+    /// Adds a release to `compat/`.
+    Freeze(compat::freeze::Options),
+    /// Compares the public API with the release's, using cargo-semver-checks.
+    Compat,
     /// Simulates groups of workers under faults, one for each seed.
     Sim(sim::Seeds),
     /// Fuzzes the decoders of handshakes, frames and payloads.
@@ -41,6 +48,9 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test => test::run(),
         Task::Conformance(options) => conformance::run(&options),
+        Task::Frozen => compat::run(),
+        Task::Freeze(options) => compat::freeze::run(&options),
+        Task::Compat => compat::semver::run(),
         Task::Sim(seeds) => sim::simulate(&seeds),
         Task::Fuzz(fuzzing) => sim::fuzz(&fuzzing),
         Task::Launchers(options) => launchers::run(&options),

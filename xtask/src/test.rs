@@ -2,7 +2,7 @@
 
 use crate::conformance::{self, Options};
 use crate::tally::Tally;
-use crate::{Result, shell};
+use crate::{Result, compat, shell};
 
 pub(crate) fn run() -> Result {
     let (every_pair, mut tally) = (Options::default(), Tally::default());
@@ -11,6 +11,8 @@ pub(crate) fn run() -> Result {
     let mut cargo = shell::cargo();
     cargo.args(["test", "--workspace", "--all-features", "--no-fail-fast", "--"]);
     tally.test(cargo.args(conformance::skip_matrix()), |_, _| ())?;
+
+    compat::check(&mut tally)?;
 
     let features = features()?;
     let alone = features.iter().map(|feature| format!("--features={feature}"));

@@ -1,0 +1,57 @@
+// Written by `cargo xtask freeze`. Do not edit.
+
+use gradwire_conformance::Place as _;
+const _: () = { fn read(it: &gradwire_conformance::Place) { match it { gradwire_conformance::Place::Port => { } gradwire_conformance::Place::Path => { } gradwire_conformance::Place::Name => { } _ => {} } } };
+const _: () = { fn make() -> gradwire_conformance::Place { gradwire_conformance::Place::Port } };
+const _: () = { fn make() -> gradwire_conformance::Place { gradwire_conformance::Place::Path } };
+const _: () = { fn make() -> gradwire_conformance::Place { gradwire_conformance::Place::Name } };
+use gradwire_conformance::Subject as _;
+const _: () = { fn read(it: &gradwire_conformance::Subject) { match it { gradwire_conformance::Subject { .. } => { } } } };
+use gradwire_conformance::Verdict as _;
+const _: () = { fn read(it: &gradwire_conformance::Verdict) { match it { gradwire_conformance::Verdict { name: _name, rows: _rows, failure: _failure, .. } => { let _: *const std::string::String = _name; let _: *const &'static [&'static str] = _rows; let _: *const std::option::Option<std::string::String> = _failure; } } } };
+use gradwire_conformance::Workbench as _;
+const _: () = { fn read(it: &gradwire_conformance::Workbench) { match it { gradwire_conformance::Workbench { .. } => { } } } };
+use gradwire_conformance::run as _;
+const _: () = { fn call(_0: impl std::iter::IntoIterator<Item = gradwire_conformance::Subject>) -> std::process::ExitCode { gradwire_conformance::run(_0) } };
+use gradwire_conformance::verdicts as _;
+const _: () = { fn call(_0: impl std::iter::IntoIterator<Item = gradwire_conformance::Subject>, _1: impl std::ops::Fn(&str) -> bool) -> std::vec::Vec<gradwire_conformance::Verdict> { gradwire_conformance::verdicts(_0, _1) } };
+
+const _: () = { const fn get() -> std::time::Duration { <gradwire_conformance::Workbench>::LIMIT } };
+const _: () = { fn call(_0: impl gradwire_core::link::Transport, _1: impl gradwire_core::Runtime) -> gradwire_conformance::Workbench { <gradwire_conformance::Workbench>::new(_0, _1) } };
+const _: () = { fn call<'this>(_0: &'this gradwire_conformance::Workbench, _1: &gradwire_core::Endpoint) -> std::io::Result<std::boxed::Box<dyn gradwire_core::link::Listener>> { <gradwire_conformance::Workbench>::listen(_0, _1) } };
+const _: () = { fn call<'this>(_0: &'this gradwire_conformance::Workbench) -> (std::boxed::Box<dyn gradwire_core::link::Listener>, std::net::SocketAddr) { <gradwire_conformance::Workbench>::listen_at_a_port(_0) } };
+const _: () = { fn call<'this>(_0: &'this gradwire_conformance::Workbench, _1: &gradwire_core::Endpoint) -> std::io::Result<std::boxed::Box<dyn gradwire_core::link::Connection>> { <gradwire_conformance::Workbench>::connect(_0, _1) } };
+const _: () = { fn call<'this>(_0: &'this gradwire_conformance::Workbench, _1: &mut (dyn gradwire_core::link::Listener)) -> std::io::Result<std::boxed::Box<dyn gradwire_core::link::Connection>> { <gradwire_conformance::Workbench>::accept(_0, _1) } };
+const _: () = { fn call<'this>(_0: &'this gradwire_conformance::Workbench, _1: &mut (dyn gradwire_core::link::Listener)) -> [std::boxed::Box<dyn gradwire_core::link::Connection>; 2] { <gradwire_conformance::Workbench>::pair(_0, _1) } };
+const _: () = { fn call<'this>(_0: &'this gradwire_conformance::Workbench, _1: &mut (dyn gradwire_core::link::Connection), _2: &[u8]) -> std::io::Result<usize> { <gradwire_conformance::Workbench>::send(_0, _1, _2) } };
+const _: () = { fn call<'this>(_0: &'this gradwire_conformance::Workbench, _1: &mut (dyn gradwire_core::link::Connection)) -> std::io::Result<std::vec::Vec<u8>> { <gradwire_conformance::Workbench>::receive(_0, _1) } };
+const _: () = { fn call<T>(_0: &str, _1: impl std::ops::Fn() -> T + std::marker::Send + std::marker::Sync + 'static) -> gradwire_conformance::Subject where T: gradwire_core::link::Transport { <gradwire_conformance::Subject>::transport::<T>(_0, _1) } };
+const _: () = { fn call<A>(_0: &str, _1: impl std::ops::Fn() -> A + std::marker::Send + std::marker::Sync + 'static) -> gradwire_conformance::Subject where A: gradwire_core::RpcAgent { <gradwire_conformance::Subject>::agent::<A>(_0, _1) } };
+const _: () = { fn call<R>(_0: gradwire_conformance::Subject, _1: &str, _2: impl std::ops::Fn() -> gradwire_core::Result<R> + std::marker::Send + std::marker::Sync + 'static) -> gradwire_conformance::Subject where R: gradwire_core::Runtime { <gradwire_conformance::Subject>::on::<R>(_0, _1, _2) } };
+const _: () = { fn call(_0: gradwire_conformance::Subject, _1: gradwire_conformance::Place) -> gradwire_conformance::Subject { <gradwire_conformance::Subject>::meeting_at(_0, _1) } };
+
+const _: () = { fn needs() where gradwire_conformance::Place: std::clone::Clone {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::cmp::Eq {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::cmp::PartialEq {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::default::Default {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::fmt::Debug {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::marker::Copy {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::marker::Send {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::marker::Sync {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::marker::Unpin {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::panic::RefUnwindSafe {} };
+const _: () = { fn needs() where gradwire_conformance::Place: std::panic::UnwindSafe {} };
+const _: () = { fn needs() where gradwire_conformance::Subject: std::clone::Clone {} };
+const _: () = { fn needs() where gradwire_conformance::Subject: std::fmt::Debug {} };
+const _: () = { fn needs() where gradwire_conformance::Subject: std::marker::Send {} };
+const _: () = { fn needs() where gradwire_conformance::Subject: std::marker::Sync {} };
+const _: () = { fn needs() where gradwire_conformance::Subject: std::marker::Unpin {} };
+const _: () = { fn needs() where gradwire_conformance::Verdict: std::clone::Clone {} };
+const _: () = { fn needs() where gradwire_conformance::Verdict: std::fmt::Debug {} };
+const _: () = { fn needs() where gradwire_conformance::Verdict: std::marker::Send {} };
+const _: () = { fn needs() where gradwire_conformance::Verdict: std::marker::Sync {} };
+const _: () = { fn needs() where gradwire_conformance::Verdict: std::marker::Unpin {} };
+const _: () = { fn needs() where gradwire_conformance::Verdict: std::panic::RefUnwindSafe {} };
+const _: () = { fn needs() where gradwire_conformance::Verdict: std::panic::UnwindSafe {} };
+const _: () = { fn needs() where gradwire_conformance::Workbench: std::marker::Send {} };
+const _: () = { fn needs() where gradwire_conformance::Workbench: std::marker::Unpin {} };
