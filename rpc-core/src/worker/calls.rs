@@ -11,7 +11,7 @@ use crate::services::calls::destination::Destination;
 use crate::services::calls::function::RemoteFn;
 use crate::services::extension::CallForm;
 use crate::services::references::RRef;
-use crate::services::wire::{Wire, coding};
+use crate::services::wire::{Wire, cbor};
 
 /// Calls and references.
 impl Worker {
@@ -85,7 +85,7 @@ impl Worker {
 
     /// Wraps `value` in a reference that this worker owns and that others can fetch.
     pub fn share<T: Wire<M> + Sync, M>(&self, value: T) -> RRef<T> {
-        self.node.references.wrap(value, Some(coding::write::<T, M>))
+        self.node.references.wrap(value, Some(cbor::write::<T, M>))
     }
 
     /// Wraps any `value` in a reference that this worker owns. Others can pass the reference back

@@ -4,7 +4,7 @@ use std::any::type_name;
 use std::fmt;
 
 use crate::services::wire::Wire;
-use crate::services::wire::coding::{self, ReadFn, WriteFn};
+use crate::services::wire::cbor::{self, ReadFn, WriteFn};
 
 /// The name and signature of a function that workers can call on each other.
 ///
@@ -38,7 +38,7 @@ impl<A, R> RemoteFn<A, R> {
         A: Wire<MA>,
         R: Wire<MR>,
     {
-        Self { result: Some((coding::write::<R, MR>, coding::read::<R, MR>)), ..Self::opaque(name) }
+        Self { result: Some((cbor::write::<R, MR>, cbor::read::<R, MR>)), ..Self::opaque(name) }
     }
 
     /// Declares a function whose result cannot be sent, such as one that builds a layer.
@@ -51,8 +51,8 @@ impl<A, R> RemoteFn<A, R> {
         Self {
             name,
             class: Class::Ordinary,
-            write_arguments: coding::write::<A, MA>,
-            read_arguments: coding::read::<A, MA>,
+            write_arguments: cbor::write::<A, MA>,
+            read_arguments: cbor::read::<A, MA>,
             result: None,
         }
     }

@@ -32,7 +32,7 @@ use super::calls::function::{Class, RemoteFn};
 use super::calls::handler::{Call, Functions, Handler, Returned};
 use super::extension::CallForm;
 use super::peers::Peers;
-use super::wire::coding;
+use super::wire::{cbor, coding};
 use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::Message;
@@ -103,7 +103,7 @@ impl Handler for Fetch {
         Box::pin(async move {
             let registry = Some(calls.registry());
             let (handle, expected): (Handle, String) =
-                coding::decode(registry, coding::read, request)?.value;
+                coding::decode(registry, cbor::read, request)?.value;
             let value = handle.value().await?;
             value.check_type(&expected)?;
             coding::encode(registry, |payload| value.write(payload)).map(Returned::Reply)

@@ -21,7 +21,7 @@ use crate::services::calls::function::RemoteFn;
 use crate::services::calls::outgoing::Prepared;
 use crate::services::extension::CallForm;
 use crate::services::wire::Wire;
-use crate::services::wire::coding::WriteFn;
+use crate::services::wire::cbor::WriteFn;
 use crate::services::wire::value::Value;
 
 /// A reference to a value that stays on one worker, its *owner*.

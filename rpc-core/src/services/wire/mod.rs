@@ -7,6 +7,7 @@
 //! Large data stays out of the serializer: a type's `Serialize` [`attach`]es a
 //! [`Buffer`](crate::Buffer) and writes its index, and its `Deserialize` [`adopt`]s that buffer.
 
+pub(crate) mod cbor;
 pub(crate) mod coding;
 mod containers;
 mod packed;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_bytes::{ByteBuf, Bytes};
 
-use super::{Wire, adopt, attach, coding};
+use super::{Wire, adopt, attach, cbor, coding};
 use crate::kernel::buffer::Buffer;
 use crate::kernel::error::Result;
 use crate::kernel::message::Message;
@@ -28,7 +28,7 @@ pub struct Packed {
 impl Packed {
     /// Encodes `value`. This may be done while another value is being encoded.
     pub fn new<T: Wire<M>, M>(value: &T) -> Result<Self> {
-        let message = coding::encode(None, |payload| coding::write(value, payload))?.value;
+        let message = coding::encode(None, |payload| cbor::write(value, payload))?.value;
         Ok(Self {
             payload: message.payload,
             buffers: message.buffers.into_iter().map(share).collect(),
@@ -39,7 +39,7 @@ impl Packed {
     pub fn unpack<T: Wire<M>, M>(self) -> Result<T> {
         let message =
             Message { payload: self.payload, buffers: self.buffers, ..Message::default() };
-        Ok(coding::decode(None, coding::read::<T, M>, message)?.value)
+        Ok(coding::decode(None, cbor::read::<T, M>, message)?.value)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::any::{Any, type_name};
 use std::sync::Arc;
 
-use super::coding::WriteFn;
+use super::cbor::WriteFn;
 use crate::kernel::error::{Error, ErrorKind, Result};
 
 #[derive(Clone)]
