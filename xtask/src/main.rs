@@ -5,6 +5,8 @@ mod compat;
 mod conformance;
 mod dist;
 mod launchers;
+mod mutants;
+mod result;
 mod shell;
 mod sim;
 mod tally;
@@ -14,9 +16,7 @@ mod tools;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// A command's result. The error is printed, and the exit status says that it failed.
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use result::Result;
 
 /// Tests, measures and packages gradwire.
 #[derive(Parser)]
@@ -32,6 +32,8 @@ enum Task {
     Freeze(compat::freeze::Options),
     /// Compares the public API with the release's, using cargo-semver-checks.
     Compat,
+    /// Plants known bugs one by one, and fails if the tests miss one.
+    Mutants(mutants::Options),
     /// Simulates groups of workers under faults, one for each seed.
     Sim(sim::Seeds),
     /// Fuzzes the decoders of handshakes, frames and payloads.
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Task::Frozen => compat::run(),
         Task::Freeze(options) => compat::freeze::run(&options),
         Task::Compat => compat::semver::run(),
+        Task::Mutants(options) => mutants::run(&options),
         Task::Sim(seeds) => sim::simulate(&seeds),
         Task::Fuzz(fuzzing) => sim::fuzz(&fuzzing),
         Task::Launchers(options) => launchers::run(&options),
