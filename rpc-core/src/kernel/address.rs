@@ -95,7 +95,7 @@ impl Address {
             Error::new(ErrorKind::Connection, format!("cannot resolve {self}: {cause}"))
         };
         let (promise, found) = oneshot();
-        let look_up = move || promise.complete(Ok((host, port).to_socket_addrs()));
+        let look_up = move || _ = promise.complete(Ok((host, port).to_socket_addrs()));
         runtime.spawn_blocking(Box::new(look_up)).map_err(|error| failed(&error))?;
         let found = found.await?.map_err(|error| failed(&error))?;
         let best = found.min_by_key(|address| (address.is_ipv6(), *address));

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use bytemuck::allocation::{try_cast_vec, try_zeroed_vec};
 use bytes::Bytes;
 
+use super::deferral::Deferred;
 use super::error::{Error, ErrorKind, Result};
 use super::pages;
 
@@ -63,7 +64,8 @@ pub struct Buffer {
 
 #[derive(Clone)]
 enum Storage {
-    Shared(Bytes, Width),
+    /// The owner of the bytes may be foreign.
+    Shared(Deferred<Bytes>, Width),
     One(Vec<u8>),
     Two(Vec<u16>),
     Four(Vec<u32>),
@@ -73,7 +75,7 @@ enum Storage {
 impl Buffer {
     /// Shares `bytes`, which hold elements of `width`. [`Bytes::from_owner`] lends any storage.
     pub fn from_bytes(bytes: Bytes, width: Width) -> Self {
-        Self { storage: Storage::Shared(bytes, width), tag: None }
+        Self { storage: Storage::Shared(Deferred(bytes), width), tag: None }
     }
 
     /// Takes `elements` over. Numbers are not copied.
@@ -151,7 +153,7 @@ impl Buffer {
     /// The contents.
     pub fn as_bytes(&self) -> &[u8] {
         match &self.storage {
-            Storage::Shared(bytes, _) => bytes,
+            Storage::Shared(bytes, _) => &bytes.0,
             Storage::One(elements) => elements,
             Storage::Two(elements) => bytemuck::cast_slice(elements),
             Storage::Four(elements) => bytemuck::cast_slice(elements),
@@ -162,7 +164,7 @@ impl Buffer {
     /// The contents, to write to. Shared bytes are copied first, and lose their width.
     pub fn as_mut_bytes(&mut self) -> &mut [u8] {
         if let Storage::Shared(bytes, _) = &self.storage {
-            self.storage = Storage::One(bytes.to_vec());
+            self.storage = Storage::One(bytes.0.to_vec());
         }
         match &mut self.storage {
             Storage::Shared(..) => &mut [],
@@ -176,8 +178,8 @@ impl Buffer {
     /// The contents as shared bytes, without copying.
     pub fn into_bytes(mut self) -> Bytes {
         self.tag = None;
-        match self.storage {
-            Storage::Shared(bytes, _) => bytes,
+        match &mut self.storage {
+            Storage::Shared(bytes, _) => std::mem::take(&mut bytes.0),
             _ => Bytes::from_owner(self),
         }
     }
@@ -194,7 +196,7 @@ impl Buffer {
             try_cast_vec(elements).or_else(|(_, elements)| copy(bytemuck::cast_slice(&elements)))
         }
         match self.storage {
-            Storage::Shared(bytes, _) => copy(&bytes),
+            Storage::Shared(bytes, _) => copy(&bytes.0),
             Storage::One(elements) => adopt(elements),
             Storage::Two(elements) => adopt(elements),
             Storage::Four(elements) => adopt(elements),
@@ -215,8 +217,8 @@ impl Buffer {
         self.tag.as_ref()?.downcast_ref()
     }
 
-    pub(crate) fn clear_tag(&mut self) {
-        self.tag = None;
+    pub(crate) fn take_tag(&mut self) -> Option<Arc<dyn Any + Send + Sync>> {
+        self.tag.take()
     }
 }
 

@@ -203,6 +203,10 @@ impl Error {
         Self::new(ErrorKind::NotRunning, format!("worker {worker} is not running"))
     }
 
+    pub(crate) fn long_gone(peer: &WorkerInfo) -> Self {
+        Self::new(ErrorKind::Connection, format!("{peer} left or died long ago"))
+    }
+
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self

@@ -276,8 +276,12 @@ pub(crate) fn oneshot<T>() -> (Promise<T>, Receiver<T>) {
 }
 
 impl<T> Promise<T> {
-    pub(crate) fn complete(mut self, outcome: Result<T>) {
-        self.settle(|| outcome);
+    /// Gives the outcome back if nobody is listening any more.
+    pub(crate) fn complete(mut self, outcome: Result<T>) -> Option<T> {
+        match self.settle(|| outcome)? {
+            Slot::Finished(unheard) => unheard.ok(),
+            _ => None,
+        }
     }
 
     pub(crate) fn lost() -> Error {
@@ -285,14 +289,14 @@ impl<T> Promise<T> {
             .with_may_have_run(true)
     }
 
-    fn settle(&mut self, outcome: impl FnOnce() -> Result<T>) {
-        let Some(slot) = self.0.take() else { return };
+    fn settle(&mut self, outcome: impl FnOnce() -> Result<T>) -> Option<Slot<T>> {
+        let slot = self.0.take()?;
         let before = mem::replace(&mut *slot.lock(), Slot::Finished(outcome()));
-        // If nobody is listening the outcome is dropped here, while the work still counts as running.
-        drop(slot);
+        let unheard = Arc::into_inner(slot).map(Mutex::into_inner);
         if let Slot::Waiting(Some(waker)) = before {
             waker.wake();
         }
+        unheard
     }
 }
 

@@ -1,8 +1,11 @@
 //! What workers send each other.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 
+use super::backlog::Replies;
 use super::buffer::Buffer;
 use super::error::{Error, ErrorKind, Result};
 
@@ -25,6 +28,8 @@ pub struct Message {
     pub payload: Vec<u8>,
     /// The tensors, which the payload refers to by index.
     pub buffers: Vec<Buffer>,
+    /// Where a link counts this reply while it waits to be written.
+    pub(crate) backlog: Option<Arc<Replies>>,
 }
 
 impl Message {

@@ -1,8 +1,12 @@
 //! The vocabulary that every other part speaks: messages, futures, errors and the traits at the seams.
 
+pub(crate) mod activity;
 pub(crate) mod address;
 pub(crate) mod agent;
+pub(crate) mod backlog;
 pub(crate) mod buffer;
+pub(crate) mod deferral;
+pub(crate) mod disposal;
 pub(crate) mod error;
 pub(crate) mod future;
 pub(crate) mod identity;

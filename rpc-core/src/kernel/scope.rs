@@ -42,11 +42,13 @@ pub(crate) struct RequestState {
     pub(crate) nested: bool,
     /// Whether blocking here would stall an executor.
     pub(crate) on_executor: bool,
+    /// Whether a worker that is leaving may close its door on others while this work goes on.
+    pub(crate) is_late: bool,
 }
 
 thread_local! {
     static CURRENT: Cell<RequestState> =
-        const { Cell::new(RequestState { worker: None, deadline: None, nested: false, on_executor: false }) };
+        const { Cell::new(RequestState { worker: None, deadline: None, nested: false, on_executor: false, is_late: false }) };
 }
 
 impl RequestState {

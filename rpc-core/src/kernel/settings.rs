@@ -36,6 +36,10 @@ pub struct Limits {
     pub nested_bytes: usize,
     /// How many connections may be in their handshake. One more closes the oldest. The default is 128.
     pub handshakes: usize,
+    /// How many blocking handlers and jobs may be waiting for calls, each on a thread of its own.
+    /// From half of that on, top-level ones wait to start. Past it, those made by handlers are refused
+    /// as overloaded, since waiting could deadlock. The default is 1,024, and the least 2.
+    pub waiting_threads: usize,
 }
 
 impl Default for Limits {
@@ -48,6 +52,7 @@ impl Default for Limits {
             handler_bytes: 128 << 20,
             nested_bytes: 1 << 30,
             handshakes: 128,
+            waiting_threads: 1024,
         }
     }
 }
@@ -84,6 +89,7 @@ impl Limits {
             ("credit_bytes", self.credit_bytes, Self::MIN_CREDIT_BYTES..=usize::MAX),
             ("queue_bytes", self.queue_bytes, 1..=usize::MAX),
             ("handshakes", self.handshakes, 1..=usize::MAX),
+            ("waiting_threads", self.waiting_threads, 2..=usize::MAX),
         ];
         match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
             Some((name, value, range)) if value < *range.start() => Err(Error::invalid(format!(

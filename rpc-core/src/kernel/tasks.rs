@@ -1,26 +1,35 @@
-//! Runs a worker's background work, and counts all its work so that `sync` can tell when it has ended.
+//! Runs a worker's background work, and drops what it leaves behind.
 
 use std::cell::RefCell;
 use std::future::Future;
-use std::pin::pin;
+use std::mem::needs_drop;
+use std::ops::Deref;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::task::{Context, Poll, ready};
 
-use event_listener::Event;
 use futures_util::future::{AbortHandle, Abortable};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use super::agent::Canceller;
+use super::activity::{Activities, Activity, ActivityId};
+use super::agent::{Canceller, Priority};
+use super::buffer::Buffer;
+use super::deferral::Deferral;
+use super::disposal::LargeStacks;
 use super::error::{Error, Result};
 use super::future::{Promise, RpcFuture, oneshot};
 use super::identity::WorkerInfo;
 use super::latch::Latch;
-use super::pool::Pool;
+use super::message::Message;
+use super::pool::{Pool, Threads};
 use super::runtime::Runtime;
-use super::scope::{Ambients, RequestState, Scope, guarded};
+use super::scope::{Ambients, RequestState, Scope};
+
+/// How many threads run the destructors that could not run where their values were dropped.
+const CLEANERS: usize = 2;
 
 type Capture = Box<dyn Fn() -> Ambients + Send + Sync>;
 
@@ -41,32 +50,11 @@ pub(crate) struct Tasks {
     worker: WorkerInfo,
     pool: Arc<Pool>,
     capture: Capture,
-    begun: AtomicU64,
-    ended: AtomicU64,
-    idle: Event,
-    idle_watchers: AtomicUsize,
+    pub(crate) activities: Arc<Activities>,
+    large_stacks: LargeStacks,
+    cleaners: Arc<Pool>,
     stopped: AtomicBool,
     running: Mutex<FxHashMap<ActivityId, AbortHandle>>,
-}
-
-/// One piece of work that keeps its worker from being idle: a call, a handler or a task.
-pub(crate) struct Activity {
-    tasks: Arc<Tasks>,
-    pub(crate) id: ActivityId,
-}
-
-/// How many activities its worker had begun before this one. A call is known by it on both ends.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct ActivityId(pub(crate) u64);
-
-impl Drop for Activity {
-    fn drop(&mut self) {
-        let tasks = &self.tasks;
-        let ended = tasks.ended.fetch_add(1, SeqCst) + 1;
-        if tasks.idle_watchers.load(SeqCst) > 0 && ended == tasks.begun.load(SeqCst) {
-            tasks.idle.notify(usize::MAX);
-        }
-    }
 }
 
 /// A task's work and what must outlast it. Fields drop in this order, however the task ends.
@@ -74,7 +62,7 @@ struct Task<W, T> {
     work: W,
     promise: Promise<T>,
     _listed: Option<Listed>,
-    activity: Activity,
+    _activity: Activity,
 }
 
 struct Listed(Arc<Tasks>, ActivityId);
@@ -85,57 +73,65 @@ impl Drop for Listed {
     }
 }
 
+/// A user's future, which is [disposed of](Tasks::dispose_here) if it is dropped before it has ended.
+pub(crate) struct Disposing<O: Deref<Target = Tasks>, F: ?Sized> {
+    tasks: O,
+    future: Option<Pin<Box<F>>>,
+}
+
+impl<O: Deref<Target = Tasks>, F: ?Sized> Disposing<O, F> {
+    pub(crate) fn new(tasks: O, future: Pin<Box<F>>) -> Self {
+        Self { tasks, future: Some(future) }
+    }
+}
+
+impl<O: Deref<Target = Tasks> + Unpin, F: Future + ?Sized> Future for Disposing<O, F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let output =
+            ready!(self.future.as_mut().map_or(Poll::Pending, |future| future.as_mut().poll(cx)));
+        self.future = None;
+        Poll::Ready(output)
+    }
+}
+
+impl<O: Deref<Target = Tasks>, F: ?Sized> Drop for Disposing<O, F> {
+    fn drop(&mut self) {
+        if let Some(future) = self.future.take() {
+            self.tasks.dispose_here(future);
+        }
+    }
+}
+
 impl Tasks {
     pub(crate) fn new(
         runtime: Arc<dyn Runtime>,
         worker: WorkerInfo,
-        blocking_threads: usize,
+        threads: Threads,
         capture: Capture,
     ) -> Arc<Self> {
         Arc::new(Self {
-            pool: Pool::new(runtime.clone(), blocking_threads),
+            pool: Pool::new(runtime.clone(), threads),
+            cleaners: Pool::of_helpers(runtime.clone(), CLEANERS),
             runtime,
             worker,
             capture,
-            begun: AtomicU64::new(0),
-            ended: AtomicU64::new(0),
-            idle: Event::new(),
-            idle_watchers: AtomicUsize::new(0),
+            activities: Arc::default(),
+            large_stacks: LargeStacks::default(),
             stopped: AtomicBool::new(false),
             running: Mutex::default(),
         })
     }
 
-    pub(crate) fn begin(self: &Arc<Self>) -> Activity {
-        Activity { id: ActivityId(self.begun.fetch_add(1, SeqCst)), tasks: self.clone() }
+    /// Begins an activity on behalf of the running code.
+    pub(crate) fn begin(&self) -> Activity {
+        self.activities.begin(|| RequestState::current().is_late)
     }
 
     /// Waits until no activity is left, and gives the id that the next will have.
     pub(crate) async fn idle(&self) -> Result<ActivityId> {
-        struct Watching<'a>(&'a AtomicUsize);
-        impl Drop for Watching<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, SeqCst);
-            }
-        }
-        self.idle_watchers.fetch_add(1, SeqCst);
-        let _watching = Watching(&self.idle_watchers);
-        loop {
-            let changed = self.idle.listen();
-            self.check_running()?;
-            // `ended` is read first, so the two are equal only if they were so at one moment.
-            let ended = self.ended.load(SeqCst);
-            if ended == self.begun.load(SeqCst) {
-                return Ok(ActivityId(ended));
-            }
-            changed.await;
-        }
-    }
-
-    /// How many activities have not ended.
-    pub(crate) fn active(&self) -> u64 {
-        let ended = self.ended.load(SeqCst);
-        self.begun.load(SeqCst) - ended
+        self.activities.idle(|| self.check_running()).await
     }
 
     /// How many async tasks have not ended.
@@ -149,8 +145,8 @@ impl Tasks {
 
     /// The scope of work that the running code starts: its context and trace, but not its deadline.
     pub(crate) fn inherited_scope(&self) -> Scope {
-        let request =
-            RequestState { nested: RequestState::current().nested, ..self.request_state() };
+        let RequestState { nested, is_late, .. } = RequestState::current();
+        let request = RequestState { nested, is_late, ..self.request_state() };
         Scope { request, ambients: (self.capture)() }
     }
 
@@ -167,7 +163,8 @@ impl Tasks {
         self: &Arc<Self>,
         task: impl Future<Output = ()> + Send + 'static,
     ) {
-        let scope = Scope { request: self.request_state(), ambients: Ambients::new() };
+        let request = RequestState { is_late: true, ..self.request_state() };
+        let scope = Scope { request, ambients: Ambients::new() };
         let task = async {
             task.await;
             Ok(())
@@ -180,19 +177,20 @@ impl Tasks {
         scope: Scope,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> RpcFuture<T> {
-        let activity = self.begin();
+        let activity = self.activities.begin(|| scope.request.is_late);
         let (abort, aborted) = AbortHandle::new_pair();
         self.running.lock().insert(activity.id, abort.clone());
         let listed = Listed(self.clone(), activity.id);
         if let Err(error) = self.check_running() {
+            self.dispose(work);
             return RpcFuture::finished(self, Err(error));
         }
         let (promise, receiver) = oneshot();
-        let work = Abortable::new(work, aborted);
-        let task = Task { work, promise, _listed: Some(listed), activity };
+        let work = Abortable::new(Disposing::new(self.clone(), Box::pin(work)), aborted);
+        let (task, tasks) =
+            (Task { work, promise, _listed: Some(listed), _activity: activity }, self.clone());
         self.runtime.spawn(Box::pin(async move {
             let task = task;
-            let tasks = &task.activity.tasks;
             let work = async {
                 let stopped =
                     |_| Err(tasks.check_running().err().unwrap_or_else(Promise::<T>::lost));
@@ -200,37 +198,85 @@ impl Tasks {
             };
             let outcome = scope.surround(pin!(work)).await;
             drop(scope);
-            task.promise.complete(outcome);
+            tasks.complete(task.promise, outcome);
         }));
         RpcFuture::new(self, receiver, Canceller::new(move || abort.abort()))
     }
 
-    /// Runs `work` on the pool, unless the returned future is dropped before its turn.
+    /// Runs `work` on the pool. Dropping the returned future before its turn drops it at once.
     pub(crate) fn spawn_blocking<T: Send + 'static>(
         self: &Arc<Self>,
         mut scope: Scope,
+        priority: Priority,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> RpcFuture<T> {
         scope.request.on_executor = false;
         let cancelled = Arc::new(Latch::default());
         let (promise, receiver) = oneshot();
-        let task = Task { work, promise, _listed: None, activity: self.begin() };
-        let skip = cancelled.clone();
-        self.pool.submit(Box::new(move |turn| {
-            // Only a user's destructor can panic out here, and it must not take the thread along.
-            let _ = guarded(move || {
-                let task = task;
-                if skip.get().is_some() {
-                    return;
-                }
+        let activity = self.activities.begin(|| scope.request.is_late);
+        let task = Task { work, promise, _listed: None, _activity: activity };
+        let (tasks, skip) = (self.clone(), cancelled.clone());
+        let job = move |turn: Result<()>| {
+            let task = task;
+            let turn = turn.and_then(|()| tasks.check_running());
+            let outcome = if turn.is_ok() && skip.get().is_none() {
                 JOB_CANCELLED.set(Some(skip));
-                let turn = turn.and_then(|()| task.activity.tasks.check_running());
-                let outcome = turn.and_then(|()| scope.enter(task.work)?);
-                drop(scope);
-                task.promise.complete(outcome);
+                scope.enter(task.work).and_then(|outcome| outcome)
+            } else {
+                tasks.dispose(task.work);
+                turn.and_then(|()| Err(Promise::<T>::lost()))
+            };
+            tasks.dispose(scope);
+            tasks.complete(task.promise, outcome);
+        };
+        let (tasks, id) = (self.clone(), self.pool.submit(priority, Box::new(job)));
+        let cancel = move || {
+            cancelled.set(());
+            tasks.pool.withdraw(id).into_iter().for_each(|job| tasks.dispose(job));
+        };
+        RpcFuture::new(self, receiver, Canceller::new(cancel))
+    }
+
+    /// Hands `outcome` to whoever waits for it, or else disposes of it while its work still counts.
+    pub(crate) fn complete<T: Send + 'static>(
+        self: &Arc<Self>,
+        promise: Promise<T>,
+        outcome: Result<T>,
+    ) {
+        if let Some(unheard) = promise.complete(outcome) {
+            self.dispose(unheard);
+        }
+    }
+
+    /// Drops a value whose destructor may be foreign: on a large stack, and with a panic contained.
+    /// Under a [`Deferral`] a helper thread does that, and `sync` waits for it.
+    pub(crate) fn dispose<T: Send + 'static>(self: &Arc<Self>, value: T) {
+        if needs_drop::<T>() && Deferral::is_active() {
+            let (tasks, activity) = (self.clone(), self.activities.begin(|| true));
+            self.cleaners.run(move || {
+                tasks.dispose_here(value);
+                drop(activity);
             });
-        }));
-        RpcFuture::new(self, receiver, Canceller::new(move || _ = cancelled.set(())))
+        } else {
+            self.dispose_here(value);
+        }
+    }
+
+    /// As [`dispose`](Self::dispose), for a value that cannot leave this thread.
+    #[inline]
+    pub(crate) fn dispose_here<T>(&self, value: T) {
+        // The panic hook has reported it, and there is no call to fail.
+        drop(self.try_dispose_here(value));
+    }
+
+    #[inline]
+    pub(crate) fn try_dispose_here<T>(&self, value: T) -> Result<()> {
+        if needs_drop::<T>() { self.large_stacks.drop_value(value) } else { Ok(()) }
+    }
+
+    /// Takes the notes off a message's buffers. Each may be the last handle on a tensor.
+    pub(crate) fn dispose_of_tags(self: &Arc<Self>, message: &mut Message) {
+        message.buffers.iter_mut().filter_map(Buffer::take_tag).for_each(|tag| self.dispose(tag));
     }
 
     /// Drops every async task, and refuses new work. Says whether this was the first call.
@@ -238,7 +284,7 @@ impl Tasks {
         let first = !self.stopped.swap(true, SeqCst);
         let running: Vec<_> = self.running.lock().values().cloned().collect();
         running.iter().for_each(AbortHandle::abort);
-        self.idle.notify(usize::MAX);
+        self.activities.wake();
         first
     }
 }

@@ -19,7 +19,7 @@ use crate::kernel::identity::{Contact, Incarnation};
 use crate::kernel::settings::{Key, Limits};
 
 /// The version of the wire format. Workers of different versions refuse each other.
-pub const PROTOCOL_VERSION: u16 = 1;
+pub const PROTOCOL_VERSION: u16 = 2;
 
 const MAGIC: &[u8; 8] = b"gradwire";
 const NONCE_BYTES: usize = 32;
@@ -35,6 +35,8 @@ pub(super) struct Introduction {
     pub(super) silence_limit: Duration,
     /// Whom the dialler wants. With none it only asks who is there, and no link is made.
     pub(super) wanted: Option<Incarnation>,
+    /// The additions to this version that the sender understands. Unknown ones are ignored.
+    features: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,7 +60,14 @@ pub(super) struct Handshake<'a> {
 impl Introduction {
     pub(super) fn new(config: &AgentConfig, contact: Contact, wanted: Option<Incarnation>) -> Self {
         let (credit_bytes, silence_limit) = (config.limits.credit_bytes, config.silence_limit);
-        Self { contact, group: config.group.clone(), credit_bytes, silence_limit, wanted }
+        Self {
+            contact,
+            group: config.group.clone(),
+            credit_bytes,
+            silence_limit,
+            wanted,
+            features: Vec::new(),
+        }
     }
 
     pub(super) fn check(&self, config: &AgentConfig) -> Result<()> {

@@ -10,11 +10,12 @@ use rustc_hash::FxHashMap;
 use smol_str::SmolStr;
 
 use super::snapshot::{OpenCall, Snapshot, Traffic};
+use crate::kernel::activity::{Activity, ActivityId};
 use crate::kernel::agent::Departure;
+use crate::kernel::backlog::Backlog;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::{Promise, oneshot};
 use crate::kernel::identity::WorkerInfo;
-use crate::kernel::tasks::{Activity, ActivityId, Tasks};
 
 pub(crate) struct PeerState {
     pub(crate) info: WorkerInfo,
@@ -25,6 +26,7 @@ pub(crate) struct PeerState {
     pub(crate) departure_recorded: AtomicBool,
     /// Whether a request has gone to it, so that the agent will report its end.
     pub(crate) watched: AtomicBool,
+    pub(crate) backlog: Backlog,
     state: Mutex<State>,
 }
 
@@ -67,8 +69,17 @@ impl PeerState {
             superseded: AtomicBool::new(false),
             departure_recorded: AtomicBool::new(false),
             watched: AtomicBool::new(false),
+            backlog: Backlog::default(),
             state: Mutex::default(),
         })
+    }
+
+    /// Stands in for one that went so long ago that nothing else is remembered of it.
+    pub(crate) fn long_gone(info: &WorkerInfo) -> Arc<Self> {
+        let state = Self::new(info.clone());
+        state.departure.get_or_init(|| Departure::Died(Error::long_gone(info)));
+        state.departure_recorded.store(true, Ordering::SeqCst);
+        state
     }
 
     pub(crate) fn check_present(&self) -> Result<()> {
@@ -103,7 +114,7 @@ impl PeerState {
         entry
             .into_iter()
             .flat_map(|entry| entry.watchers)
-            .for_each(|watcher| watcher.complete(Ok(())));
+            .for_each(|watcher| _ = watcher.complete(Ok(())));
     }
 
     pub(crate) async fn settled(&self, call: ActivityId) -> Result<()> {
@@ -116,13 +127,17 @@ impl PeerState {
     }
 
     /// Lets the peer's request `call` start. The lock makes that one step with raising the fence.
-    pub(crate) fn admit(&self, call: ActivityId, tasks: &Arc<Tasks>) -> Result<Activity> {
+    pub(crate) fn admit(
+        &self,
+        call: ActivityId,
+        begin: impl FnOnce() -> Result<Activity>,
+    ) -> Result<Activity> {
         self.check_present()?;
         let state = self.state.lock();
         if call < state.fence {
             return Err(Error::new(ErrorKind::Cancelled, "the caller had given this request up"));
         }
-        Ok(tasks.begin())
+        begin()
     }
 
     pub(crate) fn raise_fence(&self, call: ActivityId) {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use event_listener::Event;
 use parking_lot::RwLock;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::peer_state::PeerState;
 use crate::kernel::error::{Error, ErrorKind, Result};
@@ -27,6 +27,8 @@ struct Directory {
     members_by_rank: BTreeMap<u32, (Arc<PeerState>, Contact)>,
     members_by_name: FxHashMap<String, Arc<PeerState>>,
     former: VecDeque<Incarnation>,
+    /// The former peers before those. That one is gone never changes back.
+    forgotten: FxHashSet<Incarnation>,
 }
 
 impl Peers {
@@ -36,9 +38,21 @@ impl Peers {
 
     pub(crate) fn get_or_insert(&self, peer: &WorkerInfo) -> Arc<PeerState> {
         self.known(peer.incarnation()).unwrap_or_else(|| {
-            let known = &mut self.directory.write().known;
+            let Directory { known, forgotten, .. } = &mut *self.directory.write();
+            if forgotten.contains(&peer.incarnation()) {
+                return PeerState::long_gone(peer);
+            }
             known.entry(peer.incarnation()).or_insert_with(|| PeerState::new(peer.clone())).clone()
         })
+    }
+
+    pub(crate) fn is_gone(&self, peer: Incarnation) -> bool {
+        let directory = self.directory.read();
+        let state = directory.known.get(&peer);
+        state.map_or_else(
+            || directory.forgotten.contains(&peer),
+            |state| state.check_present().is_err(),
+        )
     }
 
     pub(crate) fn all_known(&self) -> Vec<Arc<PeerState>> {
@@ -106,6 +120,7 @@ impl Peers {
             && let Some(oldest) = directory.former.pop_front()
         {
             directory.known.remove(&oldest);
+            directory.forgotten.insert(oldest);
         }
     }
 

@@ -12,6 +12,7 @@ use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, RpcAgent};
 use crate::kernel::error::{Error, ErrorKind, Failure, Result};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
+use crate::kernel::pool::Threads;
 use crate::kernel::runtime::{Runtime, random_u64};
 use crate::kernel::settings::{Key, Limits};
 use crate::kernel::tasks::Tasks;
@@ -218,7 +219,7 @@ impl Builder {
     }
 
     /// How many blocking handlers and jobs may run at once, not counting those that are waiting for
-    /// a call. The default is the number of cores, but at least 16.
+    /// a call ([`Limits::waiting_threads`]). The default is the number of cores, but at least 16.
     pub fn blocking_threads(mut self, threads: usize) -> Self {
         self.blocking_threads = threads;
         self
@@ -267,9 +268,11 @@ impl Builder {
         let capturing = extensions.clone();
         let capture =
             move || capturing.iter().filter_map(|extension| extension.capture()).collect();
+        let threads =
+            Threads { computing: self.blocking_threads, waiting: self.limits.waiting_threads };
         let calls = CallsConfig {
             agent: agent.into(),
-            tasks: Tasks::new(runtime, info.clone(), self.blocking_threads, Box::new(capture)),
+            tasks: Tasks::new(runtime, info.clone(), threads, Box::new(capture)),
             peers: Arc::default(),
             extensions,
             limits: self.limits,

@@ -36,7 +36,7 @@ impl Worker {
 
     /// Whether this worker knows `peer` to have left or died. That never changes back.
     pub fn is_gone(&self, peer: &WorkerInfo) -> bool {
-        self.node.peers.known(peer.incarnation()).is_some_and(|peer| peer.check_present().is_err())
+        self.node.peers.is_gone(peer.incarnation())
     }
 
     /// Subscribes to joins, departures and deaths from now on.

@@ -16,6 +16,7 @@ use std::time::Duration;
 pub use builder::{Builder, Defaults};
 
 use self::node::{Node, StopOnDrop};
+use crate::kernel::agent::Priority;
 use crate::kernel::error::{Error, Failure, Result};
 use crate::kernel::future::RpcFuture;
 use crate::kernel::identity::WorkerInfo;
@@ -88,7 +89,9 @@ impl Worker {
         job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
     ) -> RpcFuture<T> {
         let tasks = &self.node.tasks;
-        tasks.spawn_blocking(tasks.inherited_scope(), || Ok(job()?))
+        let scope = tasks.inherited_scope();
+        let priority = if scope.request.nested { Priority::Nested } else { Priority::TopLevel };
+        tasks.spawn_blocking(scope, priority, || Ok(job()?))
     }
 
     /// Waits for `duration` on the worker's runtime. Dropping the future ends the wait.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{WeakWorker, Worker, snapshot};
 use crate::kernel::agent::{Departure, RpcAgent};
+use crate::kernel::deferral::Deferral;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::scope::guarded;
 use crate::kernel::tasks::Tasks;
@@ -89,7 +90,10 @@ impl Node {
         if state.departure.set(how.clone()).is_err() {
             return;
         }
+        // Those who wait for the peer are not to wait for the destructors of what it held.
+        let deferral = Deferral::begin();
         self.references.table.forget_holder(peer.incarnation());
+        drop(deferral);
         let worker = Worker::borrowed(self.clone());
         for extension in self.extensions.iter() {
             drop(guarded(|| extension.on_peer_gone(&worker, peer)));

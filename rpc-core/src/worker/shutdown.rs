@@ -1,7 +1,7 @@
 //! Stopping in good order.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::node::{Node, StopOnDrop};
 use crate::kernel::error::{Error, ErrorKind, Result};
@@ -10,6 +10,8 @@ use crate::services::group::collective::Purpose;
 use crate::services::group::description::Membership;
 use crate::services::group::sync::{quiesce, refuse_from_within};
 
+/// How long the goodbyes get even when the timeout has ended.
+const GOODBYE_GRACE: Duration = Duration::from_secs(2);
 /// How many leaked references an error lists.
 const LEAKS_LISTED: usize = 32;
 
@@ -32,8 +34,12 @@ pub(super) async fn shutdown(node: &Arc<Node>, deadline: Option<Instant>) -> Res
         }
     };
     let leaks = check_leaks(node);
-    leave(node, outcome.clone().err()).await;
-    outcome.and(leaks)
+    let runtime = &*node.tasks.runtime;
+    let cut_off = deadline.map(|deadline| deadline.max(runtime.now() + GOODBYE_GRACE));
+    let left = until(runtime, cut_off, leave(node, outcome.clone().err())).await;
+    let late =
+        || Error::new(ErrorKind::Timeout, "timed out waiting for peers to take their replies");
+    outcome.and(left.ok_or_else(late)).and(leaks)
 }
 
 /// Ends this worker's work, tells its peers, and stops.
@@ -54,6 +60,7 @@ async fn leave_alone(node: &Arc<Node>) -> Result<()> {
     if node.group.membership == Membership::Open {
         node.group.leave_roster().await;
     }
+    node.tasks.activities.start_leaving();
     node.tasks.idle().await?;
     node.references.release_all();
     node.tasks.idle().await.map(drop)

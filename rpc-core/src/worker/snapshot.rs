@@ -31,7 +31,7 @@ impl Worker {
         snapshot.traffic.sort_by(|a, b| (&a.peer, &a.function).cmp(&(&b.peer, &b.function)));
         let own = [
             ("calls.open", snapshot.calls.len() as u64),
-            ("work.active", node.tasks.active()),
+            ("work.active", node.tasks.activities.active()),
             ("tasks.running", node.tasks.running() as u64),
         ];
         let added = node.extensions.iter().flat_map(|extension| extension.counts());

@@ -1,4 +1,4 @@
-//! The recorded bytes of tensors and of the library's headers. Wire version 1 is released: never change them.
+//! The recorded bytes of tensors and of the library's headers. They change only with the wire's version.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -147,10 +147,10 @@ async fn headers_are_written_as_recorded(rig: &Rig) -> Outcome {
     };
     b.call("a".without_timeout(), LIST, Vec::new()).await?;
     let (first, rest) = stamp()?;
-    assert_eq!(rest, b"\xff\xff\xff\xff\xff\xff\xff\xff\x00");
+    assert_eq!(rest, b"\xff\xff\xff\xff\xff\xff\xff\xff\x00\x00");
     b.call_blocking("a".without_timeout(), LIST, Vec::new())?;
     let (second, rest) = stamp()?;
-    assert_eq!(rest, b"\xff\xff\xff\xff\xff\xff\xff\xff\x01");
+    assert_eq!(rest, b"\xff\xff\xff\xff\xff\xff\xff\xff\x01\x00");
     assert!(first < second && second < 256, "the serial numbers are {first} and {second}");
     b.remote("a".within(Duration::from_micros(0x01_0203_0405)), LIST, Vec::new())?
         .created()

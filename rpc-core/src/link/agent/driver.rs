@@ -17,12 +17,14 @@ pub(super) struct Driver {
     timer: Option<(Instant, BoxFuture<'static, ()>)>,
     polling: Polling,
     latest_call: Option<u64>,
+    is_replaced: bool,
 }
 
 impl Driver {
     pub(super) fn new(link: Arc<Link>) -> Self {
+        link.is_polling.store(false, SeqCst);
         let polling = Polling::new(link.hub.config.polling);
-        Self { link, timer: None, polling, latest_call: None }
+        Self { link, timer: None, polling, latest_call: None, is_replaced: false }
     }
 
     fn note_new_call(&mut self, now: Instant) {
@@ -63,11 +65,17 @@ impl Future for Driver {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.get_mut();
         this.link.signal.0.register(cx.waker());
-        this.link.was_driven.store(true, Relaxed);
         loop {
+            this.link.was_driven.store(true, Relaxed);
             let was_polling = !this.polling.is_off();
             let turn =
                 this.link.pump(if was_polling { Reading::Polling } else { Reading::Waiting });
+            if turn.handoffs.replaced {
+                // The other driver is to write what this one has queued.
+                this.is_replaced = true;
+                this.link.waker.wake_by_ref();
+                return Poll::Ready(());
+            }
             if this.link.closed.get().is_some() {
                 return Poll::Ready(());
             }
@@ -117,7 +125,9 @@ impl Future for Driver {
 impl Drop for Driver {
     // If the runtime is going away, the link's calls must not be left waiting.
     fn drop(&mut self) {
-        self.link.close(Ending::Stopped);
+        if !self.is_replaced {
+            self.link.close(Ending::Stopped);
+        }
         self.link.release_connection_if_closed();
     }
 }

@@ -6,17 +6,19 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::accept::accept_all;
 use super::link::Link;
 use super::peer::{Ending, Peer};
-use super::watchdog::WatchdogTasks;
+use super::watchdog::{Helpers, WatchdogTasks};
 use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, Departure, RequestCallback};
+use crate::kernel::deferral::{self, Deferral};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
-use crate::kernel::runtime::{Runtime, until};
+use crate::kernel::runtime::Runtime;
+use crate::kernel::scope::guarded;
 use crate::link::protocol::Budgets;
 use crate::link::{Listener, Transport};
 
@@ -24,9 +26,7 @@ use crate::link::{Listener, Transport};
 const LONGEST_TICK: Duration = Duration::from_millis(50);
 /// Trying a connection costs a system call, so the more links there are, the less often each is tried.
 const RESCUES_PER_TICK: usize = 16;
-/// How long a worker that leaves waits for its peers to take their last replies.
-const LEAVING_GRACE: Duration = Duration::from_secs(2);
-/// How many peers that are gone are remembered, and so refused should they come back.
+/// For how many peers that are gone it is remembered how they ended. Of the rest only the incarnation is.
 const REMEMBERED: usize = 4096;
 
 pub(super) struct Hub {
@@ -34,6 +34,7 @@ pub(super) struct Hub {
     pub(super) contact: Contact,
     pub(super) transports: Vec<Arc<dyn Transport>>,
     pub(super) budgets: Arc<Budgets>,
+    pub(super) helpers: Helpers,
     /// Set when the agent begins to leave, with the error that made it.
     pub(super) leaving: OnceLock<Option<Error>>,
     pub(super) dials: WatchdogTasks,
@@ -42,8 +43,32 @@ pub(super) struct Hub {
     /// Taken when the agent stops.
     callback: Mutex<Option<Arc<dyn RequestCallback>>>,
     watchdog: Mutex<Option<Box<dyn Send + Sync>>>,
-    peers: RwLock<FxHashMap<Incarnation, Arc<Peer>>>,
-    gone: Mutex<VecDeque<Incarnation>>,
+    peers: RwLock<Peers>,
+}
+
+#[derive(Default)]
+struct Peers {
+    known: FxHashMap<Incarnation, Arc<Peer>>,
+    /// Those of them that are gone, oldest first.
+    gone: VecDeque<Incarnation>,
+    /// Those that went before. A verdict is final, so these stay.
+    forgotten: FxHashSet<Incarnation>,
+}
+
+impl Peers {
+    fn record_gone(&mut self, peer: Incarnation) {
+        self.gone.push_back(peer);
+        if self.gone.len() > REMEMBERED
+            && let Some(oldest) = self.gone.pop_front()
+        {
+            self.known.remove(&oldest);
+            self.forgotten.insert(oldest);
+        }
+    }
+
+    fn forgotten(&self, worker: &WorkerInfo) -> Option<Arc<Peer>> {
+        self.forgotten.contains(&worker.incarnation()).then(|| Peer::long_gone(worker))
+    }
 }
 
 impl Hub {
@@ -56,6 +81,7 @@ impl Hub {
         Arc::new(Self {
             contact: Contact::new(config.worker.clone(), addresses),
             budgets: Arc::new(Budgets::new(config.limits)),
+            helpers: Helpers::new(&config.runtime),
             config,
             transports,
             leaving: OnceLock::new(),
@@ -65,7 +91,6 @@ impl Hub {
             callback: Mutex::new(Some(callback)),
             watchdog: Mutex::default(),
             peers: RwLock::default(),
-            gone: Mutex::default(),
         })
     }
 
@@ -95,6 +120,16 @@ impl Hub {
     }
 
     fn tick(&self, elapsed: Duration) {
+        let deferral = Deferral::begin();
+        // A transport that panics must not end every deadline and heartbeat.
+        drop(guarded(|| self.serve_all(elapsed)));
+        let garbage = deferral.take();
+        if !garbage.is_empty() {
+            self.helpers.run_slow(|| deferral::free(garbage));
+        }
+    }
+
+    fn serve_all(&self, elapsed: Duration) {
         [&self.listeners, &self.handshakes, &self.dials]
             .into_iter()
             .for_each(WatchdogTasks::poll_all);
@@ -112,32 +147,29 @@ impl Hub {
     }
 
     pub(super) fn peer(&self, worker: &WorkerInfo) -> Result<Arc<Peer>> {
-        let known = self.peers.read().get(&worker.incarnation()).cloned();
-        known.ok_or_else(|| {
+        let peers = self.peers.read();
+        let known = peers.known.get(&worker.incarnation()).cloned();
+        known.or_else(|| peers.forgotten(worker)).ok_or_else(|| {
             Error::new(ErrorKind::UnknownWorker, format!("it is not known where {worker} listens"))
         })
     }
 
     /// The first contact for a worker stands: for rank 0 that is the one by which it was really reached.
     pub(super) fn peer_for(&self, contact: Contact) -> Arc<Peer> {
-        self.peers
-            .write()
-            .entry(contact.worker.incarnation())
-            .or_insert_with(|| Peer::new(contact))
-            .clone()
+        let mut peers = self.peers.write();
+        peers.forgotten(&contact.worker).unwrap_or_else(|| {
+            let known = peers.known.entry(contact.worker.incarnation());
+            known.or_insert_with(|| Peer::new(contact)).clone()
+        })
     }
 
     fn links(&self) -> Vec<Arc<Link>> {
-        let peers: Vec<_> = self.peers.read().values().cloned().collect();
+        let peers: Vec<_> = self.peers.read().known.values().cloned().collect();
         peers.iter().flat_map(|peer| peer.links()).collect()
     }
 
     pub(super) fn report_gone(&self, peer: &WorkerInfo, how: Departure) {
-        let mut gone = self.gone.lock();
-        gone.push_back(peer.incarnation());
-        let forgotten = (gone.len() > REMEMBERED).then(|| gone.pop_front()).flatten();
-        drop(gone);
-        forgotten.map(|incarnation| self.peers.write().remove(&incarnation));
+        self.peers.write().record_gone(peer.incarnation());
         if let Ok(callback) = self.callback() {
             callback.peer_gone(peer, how);
         }
@@ -147,14 +179,7 @@ impl Hub {
         let cause = self.leaving.get_or_init(|| cause);
         let mut links = self.links();
         links.retain(|link| link.is_open() && !link.is_to_self());
-        links.iter().for_each(|link| link.drain(cause.clone()));
-        let deadline = self.runtime().now() + LEAVING_GRACE.min(self.config.silence_limit);
-        until(
-            self.runtime(),
-            Some(deadline),
-            join_all(links.iter().map(|link| link.closed.wait())),
-        )
-        .await;
+        join_all(links.iter().map(|link| link.leave(cause.as_ref()))).await;
     }
 
     pub(super) fn stop(&self) {

@@ -1,10 +1,11 @@
-//! One link: a session, the connection that carries it, and the handlers that it has started.
+//! One link: a session, and the connection that carries it. `effects`, `pump` and `leaving` have more of it.
 //!
 //! # Locks
 //!
 //! They are taken in the order `io`, `liveness`, `session`, `timer`, and any may be left out. The hub's
 //! and the peer's locks are not held while one of these is taken. Effects are collected under
-//! `session`, and [performed](Link::perform) once every lock has been released.
+//! `session`, and [performed](Link::perform) once every lock has been released. So are the buffers
+//! that are dropped under `io` or `session` freed, since their owners may be foreign.
 //!
 //! # Who wakes whom
 //!
@@ -13,26 +14,24 @@
 //! wake-up behind for itself. They wake the driver if they leave output unwritten, bring a deadline
 //! forward, or close the link. `relieved` wakes the callers that wait for room.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::task::{Context, Poll, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use event_listener::Event;
-use futures_util::FutureExt;
-use futures_util::future::{AbortHandle, Abortable};
 use parking_lot::Mutex;
 
 use super::driver::Driver;
+use super::effects::InPlace;
 use super::hub::Hub;
 use super::peer::{Ending, Peer};
 use super::pump::{Io, Reading};
 use super::watchdog::Signal;
 use crate::kernel::agent::{Canceller, Completion, Request, RequestCallback};
+use crate::kernel::deferral::DeferringMutex;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::latch::Latch;
-use crate::kernel::message::Message;
 use crate::link::Connection;
 use crate::link::protocol::{Effect, Session};
 
@@ -43,11 +42,12 @@ pub(super) struct Link {
     pub(super) peer: Arc<Peer>,
     pub(super) side: Side,
     pub(super) closed: Latch<()>,
-    callback: Arc<dyn RequestCallback>,
-    pub(super) io: Mutex<Option<Io>>,
-    pub(super) session: Mutex<Session>,
+    pub(super) callback: Arc<dyn RequestCallback>,
+    pub(super) io: DeferringMutex<Option<Io>>,
+    pub(super) session: DeferringMutex<Session>,
     is_open: AtomicBool,
-    relieved: Event,
+    pub(super) relieved: Event,
+    pub(super) in_place: InPlace,
     liveness: Mutex<Liveness>,
     pub(super) heard: AtomicBool,
 
@@ -71,20 +71,12 @@ pub(super) enum Side {
     Accepted,
 }
 
-/// Where a handler is first polled.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum FirstPoll {
-    /// On this thread, which is an executor's, with no request's scope around it.
-    Inline,
-    InTask,
-}
-
 /// What is to be done about output that has just been queued.
-struct Queued {
+pub(super) struct Queued {
     /// Whether writing it from this thread is cheap.
-    write_now: bool,
+    pub(super) write_now: bool,
     /// Whether the driver has work even if all of it is written.
-    needs_driver: bool,
+    pub(super) needs_driver: bool,
 }
 
 struct Liveness {
@@ -92,13 +84,6 @@ struct Liveness {
     since_rescue: Duration,
     since_heartbeat: Duration,
     heartbeat_interval: Duration,
-}
-
-/// What came of carrying effects out.
-#[derive(Default)]
-pub(super) struct Handoffs {
-    pub(super) spawned: bool,
-    pub(super) completed: bool,
 }
 
 impl Link {
@@ -115,10 +100,11 @@ impl Link {
             peer: peer.clone(),
             side,
             closed: Latch::default(),
-            io: Mutex::new(None),
-            session: Mutex::new(Session::new(hub.budgets.clone())),
+            io: DeferringMutex::new(None),
+            session: DeferringMutex::new(Session::new(hub.budgets.clone())),
             is_open: AtomicBool::new(false),
             relieved: Event::new(),
+            in_place: InPlace::default(),
             liveness: Mutex::new(Liveness {
                 silent_for,
                 since_rescue: Duration::ZERO,
@@ -186,12 +172,12 @@ impl Link {
                 &mut effects,
             );
             self.waker.wake_by_ref();
-            self.perform(effects, FirstPoll::InTask);
+            self.perform(effects);
         })
     }
 
     /// Writes from this thread if that is cheap, which spares a hop, and else leaves it to the driver.
-    fn send_queued(&self, Queued { write_now, needs_driver }: Queued) {
+    pub(super) fn send_queued(&self, Queued { write_now, needs_driver }: Queued) {
         let is_written = write_now && self.try_write();
         self.has_written.store(true, SeqCst);
         let should_start_polling =
@@ -210,79 +196,12 @@ impl Link {
         }
     }
 
-    pub(super) fn perform(
-        self: &Arc<Self>,
-        effects: Vec<Effect>,
-        first_poll: FirstPoll,
-    ) -> Handoffs {
-        let mut handoffs = Handoffs::default();
-        for effect in effects {
-            match effect {
-                Effect::Start { id, request } => {
-                    handoffs.spawned |= self.start_handler(id, request, first_poll)
-                }
-                Effect::Complete(completion, outcome) => {
-                    handoffs.completed = true;
-                    completion.complete(outcome);
-                }
-                Effect::Abort(handler) => handler.abort(),
-                Effect::Relieve => _ = self.relieved.notify(usize::MAX),
-                Effect::PeerLeaves(cause) => self.close(Ending::Goodbye(cause)),
-            }
-        }
-        self.hub.budgets.wake_starved();
-        handoffs
-    }
-
-    /// Says whether the handler needed a task.
-    fn start_handler(self: &Arc<Self>, id: u64, request: Message, first_poll: FirstPoll) -> bool {
-        let link = self.clone();
-        let mut handler = Box::pin(async move {
-            let processing =
-                AssertUnwindSafe(link.callback.process(&link.peer.contact.worker, request));
-            let reply = processing
-                .catch_unwind()
-                .await
-                .map_err(|panic| Error::from_panic(&*panic).with_may_have_run(true))??;
-            link.hub.config.limits.check(&reply).map_err(|error| error.with_may_have_run(true))?;
-            Ok(reply)
-        });
-        if first_poll == FirstPoll::Inline
-            && let Poll::Ready(outcome) =
-                handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-        {
-            let mut session = self.session.lock();
-            session.reply(id, outcome);
-            if session.has_full_write() {
-                drop(session);
-                self.try_write();
-            }
-            return false;
-        }
-        let (abort, aborted) = AbortHandle::new_pair();
-        if !self.session.lock().attach(id, abort) {
-            return false;
-        }
-        let link = self.clone();
-        self.hub.runtime().spawn(Box::pin(async move {
-            let Ok(outcome) = Abortable::new(handler, aborted).await else { return };
-            let mut session = link.session.lock();
-            session.reply(id, outcome);
-            let (write_now, needs_driver) =
-                (session.should_write(), session.has_waiting_requests());
-            drop(session);
-            link.send_queued(Queued { write_now, needs_driver });
-            link.hub.budgets.wake_starved();
-        }));
-        true
-    }
-
     pub(super) fn expire(self: &Arc<Self>, now: Instant) {
         let mut effects = Vec::new();
         self.session.lock().expire(now, &mut effects);
         if !effects.is_empty() {
             self.waker.wake_by_ref();
-            self.perform(effects, FirstPoll::InTask);
+            self.perform(effects);
         }
     }
 
@@ -304,6 +223,9 @@ impl Link {
             liveness.since_rescue = if was_driven { rescue_interval } else { Duration::ZERO };
         }
         drop(liveness);
+        if !was_driven {
+            self.replace_driver_if_held_up();
+        }
         // No call is to time out while its reply lies unread.
         let now = self.hub.runtime().now();
         let is_due = self.session.lock().first_deadline().is_some_and(|deadline| deadline <= now);
@@ -325,11 +247,6 @@ impl Link {
         }
     }
 
-    pub(super) fn drain(&self, cause: Option<Error>) {
-        self.session.lock().drain(cause);
-        self.send_queued(Queued { write_now: true, needs_driver: true });
-    }
-
     pub(super) fn close(self: &Arc<Self>, ending: Ending) {
         let Some(detached) = self.peer.detach(&self.hub, self, ending) else { return };
         let mut effects = Vec::new();
@@ -346,12 +263,15 @@ impl Link {
             // It fails only if the peer is gone by now, or this worker has stopped.
             let _ = self.peer.link_silent_for(&self.hub, silent_for);
         }
-        // Before the calls fail, so that their callers find the peer gone already.
-        if let Some(departure) = detached.departure {
-            self.hub.report_gone(&self.peer.contact.worker, departure);
-        }
-        detached.others_to_close.iter().for_each(|other| other.close(Ending::Stopped));
-        self.perform(effects, FirstPoll::InTask);
+        let link = self.clone();
+        self.hub.helpers.run_prompt(move || {
+            // Before the calls fail, so that their callers find the peer gone already.
+            if let Some(departure) = detached.departure {
+                link.hub.report_gone(&link.peer.contact.worker, departure);
+            }
+            detached.others_to_close.iter().for_each(|other| other.close(Ending::Stopped));
+            link.perform(effects);
+        });
     }
 
     /// If someone is using the connection just now, they call this again when they are done.

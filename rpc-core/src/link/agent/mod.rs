@@ -3,7 +3,9 @@
 mod accept;
 mod dial;
 mod driver;
+mod effects;
 mod hub;
+mod leaving;
 mod link;
 mod listen;
 mod peer;

@@ -14,7 +14,7 @@ use super::hub::Hub;
 use super::link::{Link, Side};
 use crate::kernel::agent::Departure;
 use crate::kernel::error::{Error, ErrorKind, Result};
-use crate::kernel::identity::Contact;
+use crate::kernel::identity::{Contact, WorkerInfo};
 use crate::link::handshake::Introduction;
 use crate::link::{Connection, pipe};
 
@@ -57,6 +57,15 @@ pub(super) struct Detached {
 impl Peer {
     pub(super) fn new(contact: Contact) -> Arc<Self> {
         Arc::new(Self { contact, state: Mutex::default() })
+    }
+
+    /// Stands in for one that went so long ago that nothing else is remembered of it.
+    pub(super) fn long_gone(worker: &WorkerInfo) -> Arc<Self> {
+        let state = State { gone: Some(Error::long_gone(worker)), ..State::default() };
+        Arc::new(Self {
+            contact: Contact::new(worker.clone(), Vec::new()),
+            state: Mutex::new(state),
+        })
     }
 
     pub(super) fn links(&self) -> Links {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
-use super::link::{FirstPoll, Handoffs, Link};
+use super::effects::Handoffs;
+use super::link::Link;
 use super::peer::Ending;
 use crate::kernel::settings::Limits;
 use crate::link::Connection;
@@ -69,15 +70,16 @@ impl Link {
         self.session.lock().start_waiting(&self.waker, &mut effects);
 
         let has_effects = !effects.is_empty();
-        let first_poll =
-            if reading == Reading::Rescue { FirstPoll::InTask } else { FirstPoll::Inline };
-        let handoffs = self.perform(effects, first_poll);
+        let handoffs = match reading {
+            Reading::Rescue => self.perform(effects),
+            Reading::Polling | Reading::Waiting => self.perform_in_place(effects),
+        };
         let has_moved = match (written, read) {
             // The peer's last words may still be there to read, and the write will fail again.
             (Err(_), Ok(true)) => true,
             (_, Err(error)) | (Err(error), _) => {
                 self.close(Ending::Broken(error.to_string()));
-                return Turn::default();
+                return Turn { needs_another_turn: false, handoffs };
             }
             (Ok(written), Ok(has_read)) => written.any || has_read,
         };

@@ -1,4 +1,4 @@
-//! Each end of the handshake against the recorded bytes of the other, in `handshake-v1.hex`.
+//! Each end of the handshake against the recorded bytes of the other, in `handshake-v2.hex`.
 
 use std::io::{self, IoSlice};
 use std::net::Ipv4Addr;
@@ -27,7 +27,7 @@ fn steps(key: Option<&str>, names: &[&str]) -> Vec<u8> {
 }
 
 fn recorded(name: &str) -> Vec<u8> {
-    recording(include_str!("handshake-v1.hex"), name)
+    recording(include_str!("handshake-v2.hex"), name)
 }
 
 /// A runtime whose every nonce is one byte, repeated. The handshake needs nothing else of it.
@@ -129,8 +129,9 @@ fn config(worker: WorkerInfo, nonce: u8, key: Option<&str>) -> AgentConfig {
 
 /// A new field fails to compile here, and so is not left out of the recordings.
 fn fields(introduction: &Introduction) -> String {
-    let Introduction { contact, group, credit_bytes, silence_limit, wanted } = introduction;
-    format!("{contact:?} {group} {credit_bytes} {silence_limit:?} {wanted:?}")
+    let Introduction { contact, group, credit_bytes, silence_limit, wanted, features } =
+        introduction;
+    format!("{contact:?} {group} {credit_bytes} {silence_limit:?} {wanted:?} {features:?}")
 }
 
 /// The name of a verdict's recording, and its contents. A new verdict fails to compile here.
@@ -165,7 +166,7 @@ fn exchanges() -> Vec<(Option<&'static str>, &'static str, Introduction, Verdict
 }
 
 #[test]
-fn the_dialler_writes_and_reads_version_1() {
+fn the_dialler_writes_and_reads_the_recorded_bytes() {
     for (key, name, introduction, verdict) in exchanges() {
         let incoming = steps(key, &["listener's greeting", describe(&verdict).0]);
         let (heard, sent) = Side::dialler(key).run(incoming, async |handshake| {
@@ -178,7 +179,7 @@ fn the_dialler_writes_and_reads_version_1() {
 }
 
 #[test]
-fn the_listener_writes_and_reads_version_1() {
+fn the_listener_writes_and_reads_the_recorded_bytes() {
     for (key, name, introduction, verdict) in exchanges() {
         let incoming = steps(key, &["dialler's greeting", name]);
         let (heard, sent) = Side::listener(key).run(incoming, async |handshake| {

@@ -7,6 +7,7 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 
+use crate::kernel::deferral::Deferred;
 use crate::link::MAX_SEND_BYTES;
 
 /// Shorter runs are cheaper to copy than to hand to the kernel one by one.
@@ -23,7 +24,7 @@ pub(in crate::link) struct Batch {
 
 enum Part {
     Copied(Range<usize>),
-    Shared(Bytes),
+    Shared(Deferred<Bytes>),
 }
 
 impl Batch {
@@ -50,9 +51,9 @@ impl Batch {
         }
     }
 
-    pub(super) fn append_bytes(&mut self, bytes: Bytes) {
-        if bytes.len() <= COPIED_BYTES {
-            self.append(|copied| copied.extend_from_slice(&bytes));
+    pub(super) fn append_bytes(&mut self, bytes: Deferred<Bytes>) {
+        if bytes.0.len() <= COPIED_BYTES {
+            self.append(|copied| copied.extend_from_slice(&bytes.0));
         } else {
             self.parts.push_back(Part::Shared(bytes));
         }
@@ -63,7 +64,7 @@ impl Batch {
         let slices = self.parts.iter().take(MAX_SLICES).map_while(|part| {
             let bytes = match part {
                 Part::Copied(range) => &self.copied[range.clone()],
-                Part::Shared(bytes) => bytes,
+                Part::Shared(Deferred(bytes)) => bytes,
             };
             let taken = &bytes[..bytes.len().min(room)];
             room -= taken.len();
@@ -76,9 +77,9 @@ impl Batch {
         while let Some(part) = self.parts.front_mut() {
             match part {
                 Part::Copied(range) if sent < range.len() => return range.start += sent,
-                Part::Shared(bytes) if sent < bytes.len() => return bytes.advance(sent),
+                Part::Shared(Deferred(bytes)) if sent < bytes.len() => return bytes.advance(sent),
                 Part::Copied(range) => sent -= range.len(),
-                Part::Shared(bytes) => sent -= bytes.len(),
+                Part::Shared(Deferred(bytes)) => sent -= bytes.len(),
             }
             self.parts.pop_front();
         }

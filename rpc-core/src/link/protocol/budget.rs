@@ -42,7 +42,7 @@ impl Budgets {
         self.used[lane as usize].fetch_add(cost, SeqCst);
     }
 
-    /// Follow it with [`wake_starved`](Self::wake_starved), once no lock is held.
+    /// Follow it with [`wake_waiters`](Self::wake_waiters), once no lock is held.
     pub(super) fn give_back(&self, lane: Lane, cost: usize) {
         self.used[lane as usize].fetch_sub(cost, SeqCst);
         if self.has_waiters.load(SeqCst) {
@@ -58,7 +58,7 @@ impl Budgets {
         self.has_waiters.store(true, SeqCst);
     }
 
-    pub(in crate::link) fn wake_starved(&self) {
+    pub(in crate::link) fn wake_waiters(&self) {
         if self.has_freed.load(SeqCst) && self.has_freed.swap(false, SeqCst) {
             self.has_waiters.store(false, SeqCst);
             let waiters = std::mem::take(&mut *self.waiters.lock());
@@ -87,10 +87,10 @@ mod tests {
         let (budgets, wakes) = (Budgets::new(Limits::default()), Arc::new(Wakes(0.into())));
         budgets.take(Lane::TopLevelSmall, 1);
         budgets.wake_when_freed(&wakes.clone().into());
-        budgets.wake_starved();
+        budgets.wake_waiters();
         assert_eq!(wakes.0.load(SeqCst), 0);
         budgets.give_back(Lane::TopLevelSmall, 1);
-        budgets.wake_starved();
+        budgets.wake_waiters();
         assert_eq!(wakes.0.load(SeqCst), 1);
     }
 }

@@ -171,6 +171,14 @@ impl Decoder {
                     Inbound::Announced { lane: header.lane, cost }
                 }
                 FrameType::Failure => Inbound::Reply { id, outcome: Err(error()?) },
+                FrameType::Cancel if let Some(stream) = header.stream => {
+                    let is_withdrawn = |partial: &mut PartialMessage| {
+                        partial.header.id == id && partial.header.frame_type == FrameType::Reply
+                    };
+                    let withdrawn = self.partials[stream as usize].take_if(is_withdrawn);
+                    withdrawn.ok_or("a reply is withdrawn that has not begun")?;
+                    continue;
+                }
                 FrameType::Cancel => {
                     let is_cancelled = |partial: &mut PartialMessage| {
                         partial.header.id == id && partial.header.frame_type == FrameType::Request

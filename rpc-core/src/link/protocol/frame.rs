@@ -25,7 +25,7 @@ pub enum FrameType {
     Failure,
     /// The next bytes of a large message.
     Chunk,
-    /// The caller has given a request up.
+    /// The caller has given a request up. With a stream, the callee sends no more of its reply.
     Cancel,
     /// The callee will take more requests.
     Credit,
@@ -62,14 +62,17 @@ impl FrameHeader {
         use FrameType::*;
         let [l0, l1, l2, l3, frame_type, lane, stream, 0, id @ ..] = *bytes else { return None };
         let types = [Handshake, Request, Reply, Failure, Chunk, Cancel, Credit, Heartbeat, Goodbye];
-        let streams = [None, Some(Stream::Urgent), Some(Stream::Nested), Some(Stream::TopLevel)];
+        let stream = match usize::from(stream).checked_sub(1) {
+            Some(index) => Some(*Stream::ALL.get(index)?),
+            None => None,
+        };
         let body_length = u32::from_le_bytes([l0, l1, l2, l3]) as usize;
         (body_length <= MAX_BODY_BYTES).then_some(Self {
             frame_type: *types.get(usize::from(frame_type).checked_sub(1)?)?,
             id: u64::from_le_bytes(id),
             body_length,
             lane: *Lane::ALL.get(usize::from(lane))?,
-            stream: *streams.get(usize::from(stream))?,
+            stream,
         })
     }
 
@@ -131,9 +134,10 @@ impl Lane {
         matches!(self, Self::TopLevelSmall | Self::TopLevelLarge)
     }
 
-    pub(super) fn stream(self) -> Stream {
+    /// The stream of a large request of `size` bytes.
+    pub(super) fn stream(self, size: usize) -> Stream {
         match self {
-            Self::Control => Stream::Urgent,
+            Self::Control => Stream::urgent(size),
             Self::TopLevelSmall | Self::TopLevelLarge => Stream::TopLevel,
             Self::NestedSmall | Self::NestedLarge => Stream::Nested,
         }
@@ -141,16 +145,36 @@ impl Lane {
 }
 
 /// Each stream carries one large message at a time, and the streams take turns by the chunk.
+///
+/// Replies and control requests have four, by size, so that none waits behind a much larger one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stream {
-    /// Replies and control requests.
-    Urgent,
+    UrgentSmall,
     Nested,
     TopLevel,
+    UrgentMedium,
+    UrgentLarge,
+    UrgentHuge,
 }
 
 impl Stream {
-    pub(super) const ALL: [Self; 3] = [Self::Urgent, Self::Nested, Self::TopLevel];
+    pub(super) const ALL: [Self; 6] = [
+        Self::UrgentSmall,
+        Self::Nested,
+        Self::TopLevel,
+        Self::UrgentMedium,
+        Self::UrgentLarge,
+        Self::UrgentHuge,
+    ];
+
+    pub(super) fn urgent(size: usize) -> Self {
+        match size {
+            _ if size <= 512 << 10 => Self::UrgentSmall,
+            _ if size <= 8 << 20 => Self::UrgentMedium,
+            _ if size <= 128 << 20 => Self::UrgentLarge,
+            _ => Self::UrgentHuge,
+        }
+    }
 }
 
 const FIXED_DESCRIPTION_BYTES: usize = 1 + 4 + 8 + 4;

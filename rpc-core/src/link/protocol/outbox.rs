@@ -6,7 +6,8 @@ use bytes::Bytes;
 
 use super::batch::Batch;
 use super::frame::{self, FrameHeader, FrameType, INLINE_BYTES, Lane, Stream};
-use crate::kernel::buffer::Buffer;
+use crate::kernel::backlog::Unsent;
+use crate::kernel::deferral::Deferred;
 use crate::kernel::error::Error;
 use crate::kernel::message::Message;
 
@@ -21,6 +22,9 @@ pub(super) struct Outbox {
     /// Whole frames. They go ahead of every chunk.
     frames: Vec<u8>,
     messages_in_frames: usize,
+    replies_in_frames: Vec<Deferred<Option<Unsent>>>,
+    /// How much has gone into batches.
+    sent_bytes: u64,
     streams: [VecDeque<Transfer>; Stream::ALL.len()],
     next_turn: usize,
     /// The large replies that are waiting, by the lane of their request.
@@ -38,8 +42,9 @@ struct Transfer {
     size: usize,
     /// Taken when the transfer begins.
     description: Option<Vec<u8>>,
-    content: VecDeque<Bytes>,
+    content: VecDeque<Deferred<Bytes>>,
     remaining: usize,
+    _counted: Option<Deferred<Option<Unsent>>>,
 }
 
 /// How far a request had got when it was withdrawn.
@@ -57,6 +62,15 @@ impl Outbox {
 
     pub(super) fn frame_bytes(&self) -> usize {
         self.frames.len()
+    }
+
+    pub(super) fn sent_bytes(&self) -> u64 {
+        self.sent_bytes
+    }
+
+    pub(super) fn unsent_bytes(&self) -> u64 {
+        let large = self.streams.iter().flatten().map(|transfer| transfer.remaining as u64);
+        self.frames.len() as u64 + large.sum::<u64>()
     }
 
     pub(super) fn small_messages(&self) -> usize {
@@ -80,11 +94,19 @@ impl Outbox {
     }
 
     /// Queues a request in `lane`, or the reply to one.
-    pub(super) fn message(&mut self, frame_type: FrameType, id: u64, lane: Lane, message: Message) {
+    pub(super) fn message(
+        &mut self,
+        frame_type: FrameType,
+        id: u64,
+        lane: Lane,
+        mut message: Message,
+    ) {
         let size = frame::wire_size(&message);
+        let counted = message.backlog.take().map(|backlog| Deferred(Some(backlog.add(size))));
         let header = FrameHeader { lane, ..FrameHeader::new(frame_type, id, size) };
         if size <= INLINE_BYTES {
             self.messages_in_frames += 1;
+            self.replies_in_frames.extend(counted);
             header.write(&mut self.frames);
             frame::write_description(&message, &mut self.frames);
             self.frames.extend_from_slice(&message.payload);
@@ -94,21 +116,22 @@ impl Outbox {
                 .for_each(|buffer| self.frames.extend_from_slice(buffer.as_bytes()));
             return;
         }
-        let mut stream = lane.stream();
+        let mut stream = lane.stream(size);
         if frame_type == FrameType::Reply {
-            stream = Stream::Urgent;
+            stream = Stream::urgent(size);
             self.replies[lane as usize].messages += 1;
             self.replies[lane as usize].bytes += size;
         }
         let mut description = Vec::new();
         frame::write_description(&message, &mut description);
-        let buffers = message.buffers.into_iter().map(Buffer::into_bytes);
+        let buffers = message.buffers.into_iter().map(|buffer| Deferred(buffer.into_bytes()));
         self.streams[stream as usize].push_back(Transfer {
             header: FrameHeader { stream: Some(stream), body_length: description.len(), ..header },
             size,
             remaining: size - description.len(),
             description: Some(description),
-            content: std::iter::once(message.payload.into()).chain(buffers).collect(),
+            content: std::iter::once(Deferred(message.payload.into())).chain(buffers).collect(),
+            _counted: counted,
         });
     }
 
@@ -116,20 +139,45 @@ impl Outbox {
         if !lane.is_large() && lane != Lane::Control {
             return Progress::Sent;
         }
-        let stream = &mut self.streams[lane.stream() as usize];
-        let is_withdrawn = |transfer: &Transfer| {
-            transfer.header.id == id && transfer.header.frame_type == FrameType::Request
-        };
-        match stream.iter().position(is_withdrawn).and_then(|place| stream.remove(place)) {
+        match self.withdraw(FrameType::Request, id) {
             Some(Transfer { description: Some(_), .. }) => Progress::Unsent,
             Some(_) => Progress::PartlySent,
             None => Progress::Sent,
         }
     }
 
+    /// Drops what is left of a large reply, and has the peer drop what it has of it.
+    pub(super) fn withdraw_reply(&mut self, id: u64) {
+        let Some(transfer) = self.withdraw(FrameType::Reply, id) else { return };
+        self.count_out(&transfer);
+        if transfer.description.is_none() {
+            let header =
+                FrameHeader { frame_type: FrameType::Cancel, body_length: 0, ..transfer.header };
+            header.write(&mut self.frames);
+        }
+    }
+
+    fn withdraw(&mut self, frame_type: FrameType, id: u64) -> Option<Transfer> {
+        let is_withdrawn = |transfer: &Transfer| {
+            transfer.header.id == id && transfer.header.frame_type == frame_type
+        };
+        self.streams
+            .iter_mut()
+            .find_map(|stream| stream.remove(stream.iter().position(is_withdrawn)?))
+    }
+
+    fn count_out(&mut self, transfer: &Transfer) {
+        if transfer.header.frame_type == FrameType::Reply {
+            self.replies[transfer.header.lane as usize].messages -= 1;
+            self.replies[transfer.header.lane as usize].bytes -= transfer.size;
+        }
+    }
+
     /// Fills an empty batch with all whole frames and about one chunk.
     pub(super) fn fill(&mut self, batch: &mut Batch) {
+        self.sent_bytes += self.frames.len() as u64;
         batch.restart(&mut self.frames);
+        self.replies_in_frames.clear();
         self.messages_in_frames = 0;
         let mut filled = 0;
         while filled < CHUNK_BYTES && self.streams.iter().any(|stream| !stream.is_empty()) {
@@ -137,13 +185,11 @@ impl Outbox {
             let stream = &mut self.streams[self.next_turn];
             let Some(transfer) = stream.front_mut() else { continue };
             filled += transfer.next_chunk(batch);
-            if let Some(done) = stream.pop_front_if(|transfer| transfer.remaining == 0)
-                && done.header.frame_type == FrameType::Reply
-            {
-                self.replies[done.header.lane as usize].messages -= 1;
-                self.replies[done.header.lane as usize].bytes -= done.size;
+            if let Some(done) = stream.pop_front_if(|transfer| transfer.remaining == 0) {
+                self.count_out(&done);
             }
         }
+        self.sent_bytes += filled as u64;
     }
 }
 
@@ -153,7 +199,7 @@ impl Transfer {
         if let Some(description) = self.description.take() {
             added += description.len();
             batch.append(|out| self.header.write(out));
-            batch.append_bytes(description.into());
+            batch.append_bytes(Deferred(description.into()));
         }
         // A short tail, such as a tensor's size leaves after its payload, is not worth a write of its own.
         let length =
@@ -165,12 +211,12 @@ impl Transfer {
         }
         let mut wanted = length;
         while wanted > 0
-            && let Some(bytes) = self.content.front_mut()
+            && let Some(Deferred(bytes)) = self.content.front_mut()
         {
             let piece = bytes.split_to(wanted.min(bytes.len()));
             wanted -= piece.len();
-            batch.append_bytes(piece);
-            self.content.pop_front_if(|bytes| bytes.is_empty());
+            batch.append_bytes(Deferred(piece));
+            self.content.pop_front_if(|bytes| bytes.0.is_empty());
         }
         self.remaining -= length;
         added + length

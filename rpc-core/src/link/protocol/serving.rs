@@ -54,6 +54,16 @@ impl Serving {
         self.requests.keys().copied().collect()
     }
 
+    pub(super) fn running_ordinary(&self) -> Vec<u64> {
+        let is_running =
+            |id, lane| lane != Lane::Control && !self.lanes[lane as usize].waiting.contains_key(id);
+        self.requests
+            .iter()
+            .filter(|(id, entry)| is_running(*id, entry.lane))
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
     pub(super) fn has_waiting(&self) -> bool {
         self.lanes.iter().any(|lane| !lane.waiting.is_empty())
     }

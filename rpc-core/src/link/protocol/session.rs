@@ -100,6 +100,20 @@ impl Session {
         self.serving.has_waiting()
     }
 
+    /// The requests other than control ones whose handlers have started, and that are yet to be answered.
+    pub(in crate::link) fn unanswered(&self) -> Vec<u64> {
+        self.serving.running_ordinary()
+    }
+
+    /// How many bytes have been given out to be written.
+    pub(in crate::link) fn sent_bytes(&self) -> u64 {
+        self.outbox.sent_bytes()
+    }
+
+    pub(in crate::link) fn unsent_bytes(&self) -> u64 {
+        self.outbox.unsent_bytes()
+    }
+
     pub(in crate::link) fn has_room(&self) -> bool {
         let mark = self.limits.credit_bytes.min(self.limits.queue_bytes / 2);
         Lane::ALL.into_iter().all(|lane| self.calls.waiting_bytes(lane) <= mark)
@@ -168,14 +182,10 @@ impl Session {
                     self.calls.complete(id).map(|completion| Effect::Complete(completion, outcome)),
                 );
             }
-            Inbound::Cancel { id } => {
-                effects.extend(
-                    self.serving
-                        .end(id, outbox)
-                        .and_then(|(_, handler)| handler)
-                        .map(Effect::Abort),
-                );
-            }
+            Inbound::Cancel { id } => match self.serving.end(id, outbox) {
+                Some((_, handler)) => effects.extend(handler.map(Effect::Abort)),
+                None => outbox.withdraw_reply(id),
+            },
             Inbound::Credit { lane, bytes } => {
                 self.calls.refund(lane, bytes, outbox)?;
                 effects.push(Effect::Relieve);

@@ -2,14 +2,18 @@
 
 use std::future::Future;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
+use futures_util::FutureExt;
 use rustc_hash::FxHashMap;
 
 use super::Calls;
+use super::blocking::Blocking;
 use super::function::{Class, RemoteFn};
+use super::inlining::Inlining;
 use super::settling::all_confirmed;
+use crate::kernel::agent::Priority;
+use crate::kernel::backlog::{Backlog, Replies};
 use crate::kernel::error::{Error, ErrorKind, Failure, Result};
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::{Message, MessageKind};
@@ -66,22 +70,70 @@ pub(crate) enum Returned {
     Kept(Value),
 }
 
+/// A request that is about to be handled.
+#[derive(Clone, Copy)]
+pub(crate) struct Invocation<'a> {
+    pub(crate) calls: &'a Calls,
+    pub(super) function: &'static str,
+    pub(super) form: CallForm,
+    pub(super) priority: Priority,
+    pub(super) request_bytes: usize,
+    /// The caller's unsent replies, if they may hold this request back.
+    pub(super) backlog: Option<&'a Backlog>,
+}
+
+impl Invocation<'_> {
+    pub(super) fn replies(&self) -> Option<Arc<Replies>> {
+        self.backlog.map(|backlog| backlog.of(self.function, &self.calls.limits))
+    }
+}
+
 pub(crate) trait Handler: Send + Sync {
     /// Runs the function, and either encodes its result or, for [`CallForm::Reference`], wraps it.
     fn run<'a>(
         &'a self,
-        calls: &'a Calls,
+        invocation: Invocation<'a>,
         call: Call,
         request: Message,
-        form: CallForm,
     ) -> BoxFuture<'a, Result<Returned>>;
 }
 
+/// What lies between decoding the arguments and encoding the result.
+pub(super) trait Body<A, R>: Send + Sync + 'static {
+    fn run(
+        &self,
+        invocation: Invocation<'_>,
+        call: Call,
+        arguments: A,
+    ) -> impl Future<Output = Result<R>> + Send;
+}
+
+struct Async<H>(H);
+
+impl<A, R, H, F> Body<A, R> for Async<H>
+where
+    H: Fn(Call, A) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<R, Failure>> + Send,
+{
+    fn run(
+        &self,
+        _: Invocation<'_>,
+        call: Call,
+        arguments: A,
+    ) -> impl Future<Output = Result<R>> + Send {
+        self.0(call, arguments).map(|outcome| outcome.map_err(failed))
+    }
+}
+
+pub(super) fn failed(failure: Failure) -> Error {
+    failure.into_error().with_may_have_run(true)
+}
+
 pub(super) struct Served {
+    pub(super) name: &'static str,
     pub(super) class: Class,
     pub(super) handler: Box<dyn Handler>,
-    /// Whether its first poll was brief last time, so that it may run where requests are received.
-    pub(super) is_quick: AtomicBool,
+    pub(super) inlining: Inlining,
 }
 
 #[derive(Default)]
@@ -101,7 +153,11 @@ impl Functions {
         R: Send + Sync + 'static,
         F: Future<Output = Result<R, Failure>> + Send + 'static,
     {
-        self.add_typed(function, move |_, call, arguments| handler(call, arguments));
+        self.add_untyped(
+            function.name,
+            function.class,
+            Box::new(Typed { function, body: Async(handler) }),
+        );
     }
 
     /// Adds a function of `service`, whose handler is given that.
@@ -125,24 +181,8 @@ impl Functions {
         function: RemoteFn<A, R>,
         handler: impl Fn(Call, A) -> Result<R, Failure> + Send + Sync + 'static,
     ) {
-        let handler = Arc::new(handler);
-        self.add_typed(function, move |calls, call, arguments| {
-            let (handler, scope) = (handler.clone(), call.scope.clone());
-            let job = calls.tasks.spawn_blocking(scope, move || Ok(handler(call, arguments)?));
-            async { Ok(job.await?) }
-        });
-    }
-
-    fn add_typed<A, R, F>(
-        &mut self,
-        function: RemoteFn<A, R>,
-        handler: impl Fn(&Calls, Call, A) -> F + Send + Sync + 'static,
-    ) where
-        A: Send + 'static,
-        R: Send + Sync + 'static,
-        F: Future<Output = Result<R, Failure>> + Send + 'static,
-    {
-        self.add_untyped(function.name, function.class, Box::new(Typed { function, handler }));
+        let body = Blocking(Arc::new(handler));
+        self.add_untyped(function.name, function.class, Box::new(Typed { function, body }));
     }
 
     pub(crate) fn add_untyped(
@@ -151,7 +191,7 @@ impl Functions {
         class: Class,
         handler: Box<dyn Handler>,
     ) {
-        let served = Served { class, handler, is_quick: AtomicBool::new(class != Class::Ordinary) };
+        let served = Served { name, class, handler, inlining: Inlining::new(class) };
         let mistake = if name.is_empty() || name.len() > MessageKind::MAX_BYTES {
             format!(
                 "{name:?} cannot name a function: a name has 1 to {} bytes",
@@ -179,39 +219,32 @@ impl Functions {
     }
 }
 
-struct Typed<A, R, H> {
+struct Typed<A, R, B> {
     function: RemoteFn<A, R>,
-    handler: H,
+    body: B,
 }
 
-impl<A, R, H, F> Handler for Typed<A, R, H>
-where
-    A: Send + 'static,
-    R: Send + Sync + 'static,
-    H: Fn(&Calls, Call, A) -> F + Send + Sync,
-    F: Future<Output = Result<R, Failure>> + Send,
-{
+impl<A: Send + 'static, R: Send + Sync + 'static, B: Body<A, R>> Handler for Typed<A, R, B> {
     fn run<'a>(
         &'a self,
-        calls: &'a Calls,
+        invocation: Invocation<'a>,
         call: Call,
         request: Message,
-        form: CallForm,
     ) -> BoxFuture<'a, Result<Returned>> {
         Box::pin(async move {
-            let registry = Some(&calls.registry);
+            let registry = Some(&invocation.calls.registry);
             let arguments = coding::decode(registry, self.function.read_arguments, request)?;
             all_confirmed(arguments.references).await;
-            let outcome = (self.handler)(calls, call, arguments.value).await;
-            let result = outcome.map_err(|failure| failure.into_error().with_may_have_run(true))?;
+            let result = self.body.run(invocation, call, arguments.value).await?;
             let write = self.function.result.map(|(write, _)| write);
-            if form == CallForm::Reference {
+            if invocation.form == CallForm::Reference {
                 return Ok(Returned::Kept(Value::new(result, write)));
             }
             let encoded = write
                 .ok_or_else(unsendable::<R>)
                 .and_then(|write| coding::encode(registry, |payload| write(&result, payload)));
-            encoded.map(Returned::Reply).map_err(|error| error.with_may_have_run(true))
+            let dropped = invocation.calls.tasks.try_dispose_here(result);
+            dropped.and(encoded).map(Returned::Reply).map_err(|error| error.with_may_have_run(true))
         })
     }
 }

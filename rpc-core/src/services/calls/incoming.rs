@@ -3,28 +3,25 @@
 use std::future::{Future, poll_fn};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use super::Calls;
 use super::function::Class;
-use super::handler::{Call, Functions, Returned, Served};
+use super::handler::{Call, Functions, Invocation, Returned, Served};
 use super::stamp::Stamp;
+use crate::kernel::activity::{Activity, ActivityId};
+use crate::kernel::agent::Priority;
+use crate::kernel::backlog::LEAST_COUNTED_BYTES;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::yield_once;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::Message;
 use crate::kernel::runtime::{BoxFuture, deadline_after};
 use crate::kernel::scope::{Ambients, RequestState, Scope, guarded};
-use crate::kernel::tasks::{Activity, ActivityId};
+use crate::kernel::tasks::Disposing;
 use crate::services::extension::{CallForm, CallInfo};
 use crate::services::peer_state::PeerState;
 use crate::services::wire::coding::Coded;
 use crate::worker::Worker;
-
-/// A handler whose first poll takes longer gets a task of its own, and does not hold up its link.
-const QUICK_POLL: Duration = Duration::from_micros(50);
-const QUICK_PAYLOAD_BYTES: usize = 16 << 10;
 
 /// What becomes of a request as it arrives.
 pub(crate) enum Arrival<'a> {
@@ -39,7 +36,7 @@ pub(crate) struct Admitted<'a> {
     pub(crate) caller: Arc<PeerState>,
     served: Result<&'a Served>,
     stamp: Stamp,
-    _activity: Activity,
+    activity: Activity,
 }
 
 impl Calls {
@@ -54,12 +51,28 @@ impl Calls {
         if let Ok(served @ Served { class: Class::Quiet, .. }) = served {
             let call =
                 Call { worker: worker.clone(), caller: from.clone(), scope: Scope::default() };
-            return Ok(Arrival::Quiet(served.handler.run(self, call, request, CallForm::Future)));
+            let invocation = Invocation {
+                calls: self,
+                function: served.name,
+                form: CallForm::Future,
+                priority: Priority::Control,
+                request_bytes: request.size(),
+                backlog: None,
+            };
+            return Ok(Arrival::Quiet(served.handler.run(invocation, call, request)));
         }
         let stamp = Stamp::read(&request)?;
-        let caller = self.peers.get_or_insert(from);
-        let _activity = caller.admit(stamp.call, &self.tasks)?;
-        Ok(Arrival::Admitted(Admitted { calls: self, caller, served, stamp, _activity }, request))
+        let (caller, activities) = (self.peers.get_or_insert(from), &self.tasks.activities);
+        let activity = caller.admit(stamp.call, || {
+            if stamp.priority != Priority::Control
+                && from != worker.info()
+                && activities.is_refusing()
+            {
+                return Err(Error::new(ErrorKind::Connection, "it is shutting down"));
+            }
+            Ok(activities.begin(|| true))
+        })?;
+        Ok(Arrival::Admitted(Admitted { calls: self, caller, served, stamp, activity }, request))
     }
 }
 
@@ -75,25 +88,42 @@ impl Admitted<'_> {
     pub(crate) async fn run(&self, worker: &Worker, mut request: Message) -> Result<Returned> {
         let (calls, from, stamp) = (self.calls, &self.caller.info, &self.stamp);
         let served = self.served.clone()?;
-        if !served.is_quick.load(Relaxed) || request.payload.len() > QUICK_PAYLOAD_BYTES {
+        let has_reply = stamp.form != CallForm::Reference && stamp.priority != Priority::Control;
+        let invocation = Invocation {
+            calls,
+            function: served.name,
+            form: stamp.form,
+            priority: stamp.priority,
+            request_bytes: request.size(),
+            backlog: has_reply.then_some(&self.caller.backlog),
+        };
+        if !served.inlining.allows(&request) {
             yield_once().await;
+        }
+        if self.caller.backlog.is_full(&calls.limits)
+            && let Some(replies) = invocation.replies()
+        {
+            replies.room().await;
         }
         calls.tasks.check_running()?;
         let started = calls.tasks.runtime.now();
-        let deadline = deadline_after(started, stamp.remaining);
-        let state = RequestState { deadline, nested: true, ..calls.tasks.request_state() };
+        let (deadline, is_late) = (deadline_after(started, stamp.remaining), self.activity.is_late);
+        let state = RequestState { deadline, nested: true, is_late, ..calls.tasks.request_state() };
         let scope = Scope {
             request: state,
             ambients: self.consult_extensions(worker, served.class, &mut request)?,
         };
 
         let call = Call { worker: worker.clone(), caller: from.clone(), scope: scope.clone() };
-        let mut handler = served.handler.run(calls, call, request, stamp.form);
-        let (mut handler, mut is_first_poll) = (pin!(scope.surround(handler.as_mut())), true);
+        let handler =
+            pin!(Disposing::new(&*calls.tasks, served.handler.run(invocation, call, request)));
+        let (mut handler, mut is_first_poll) = (pin!(scope.surround(handler)), true);
         let timed = poll_fn(|cx| {
             let polled = handler.as_mut().poll(cx);
             if std::mem::take(&mut is_first_poll) {
-                served.is_quick.store(calls.tasks.runtime.now() < started + QUICK_POLL, Relaxed);
+                served.inlining.record_first_poll(
+                    calls.tasks.runtime.now().saturating_duration_since(started),
+                );
             }
             polled
         });
@@ -109,8 +139,11 @@ impl Admitted<'_> {
             let checked = guarded(&mut on_reply)
                 .and_then(|seen| seen)
                 .and_then(|()| calls.limits.check(reply));
+            calls.tasks.dispose_of_tags(reply);
             checked.map_err(|error| error.with_may_have_run(true))?;
-            reply.buffers.iter_mut().for_each(|buffer| buffer.clear_tag());
+            if reply.size() >= LEAST_COUNTED_BYTES {
+                reply.backlog = invocation.replies();
+            }
         }
         Ok(returned)
     }

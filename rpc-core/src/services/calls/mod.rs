@@ -1,10 +1,12 @@
 //! Typed functions: declaring them, calling them and serving them.
 
+mod blocking;
 mod delivery;
 pub(crate) mod destination;
 pub(crate) mod function;
 pub(crate) mod handler;
 pub(crate) mod incoming;
+mod inlining;
 pub(crate) mod outgoing;
 pub(crate) mod settling;
 mod stamp;
@@ -14,6 +16,7 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
+use self::blocking::Abandoned;
 use super::extension::Extensions;
 use super::peers::Peers;
 use super::wire::coding::Registry;
@@ -30,6 +33,7 @@ pub(crate) struct Calls {
     extensions: Extensions,
     limits: Limits,
     default_timeout: RwLock<Option<Duration>>,
+    abandoned: Arc<Abandoned>,
     /// For the references inside arguments and results.
     registry: Registry,
     /// For extensions.
@@ -57,6 +61,7 @@ impl Calls {
             extensions,
             limits,
             default_timeout,
+            abandoned: Arc::default(),
             registry,
             worker,
         })

@@ -10,13 +10,13 @@ use super::Calls;
 use super::destination::Target;
 use super::function::{Class, RemoteFn};
 use super::stamp::Stamp;
+use crate::kernel::activity::{Activity, ActivityId};
 use crate::kernel::agent::{Canceller, Completion, Priority, Request};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::{RpcFuture, oneshot};
 use crate::kernel::message::{Message, MessageKind};
 use crate::kernel::runtime::deadline_after;
 use crate::kernel::scope::{RequestState, guarded};
-use crate::kernel::tasks::{Activity, ActivityId};
 use crate::services::extension::{CallForm, CallInfo, ReplyHook};
 use crate::services::peer_state::{CallStats, PeerState};
 use crate::services::wire::coding::{self, Coded, Reference};
@@ -69,7 +69,7 @@ impl Calls {
                 decoded.map_err(|error| pending.attribute(error.with_may_have_run(true)))
             });
             pending.record_stats(decoded.is_err());
-            promise.complete(match decoded {
+            let outcome = match decoded {
                 Ok(Coded { value, references }) => {
                     pending.settle_after(references);
                     Ok(value)
@@ -78,7 +78,8 @@ impl Calls {
                     pending.settle();
                     Err(error)
                 }
-            });
+            };
+            pending.calls.tasks.complete(promise, outcome);
         });
         RpcFuture::new(&self.tasks, receiver, canceller)
     }
@@ -123,13 +124,18 @@ impl Prepared {
             _lent: references,
             activity: (class != Class::Quiet).then(|| calls.tasks.begin()),
         });
+        let priority = match class {
+            Class::Control | Class::Quiet => Priority::Control,
+            Class::Ordinary if parent.nested => Priority::Nested,
+            Class::Ordinary => Priority::TopLevel,
+        };
         let mut ready = Ok(());
         if let Some(id) = pending.id() {
             // The inherited deadline only informs the callee. It takes effect when the request that
             // waits for this call is cancelled, so a call that is detached escapes it.
             let earliest = [deadline, parent.deadline].into_iter().flatten().min();
             let remaining = earliest.map(|deadline| deadline.saturating_duration_since(started));
-            Stamp { call: id, remaining, form }.write(&mut message);
+            Stamp { call: id, remaining, form, priority }.write(&mut message);
             ready = pending.consult_extensions(&mut message, form, class);
         }
         if let Err(error) = ready.and_then(|()| calls.limits.check(&message)) {
@@ -137,12 +143,7 @@ impl Prepared {
             pending.run_hooks(&mut Err(error.clone()));
             return Err(error);
         }
-        message.buffers.iter_mut().for_each(|buffer| buffer.clear_tag());
-        let priority = match class {
-            Class::Control | Class::Quiet => Priority::Control,
-            Class::Ordinary if parent.nested => Priority::Nested,
-            Class::Ordinary => Priority::TopLevel,
-        };
+        calls.tasks.dispose_of_tags(&mut message);
         let (to, wait_if_full) = (pending.callee.info.clone(), form == CallForm::Blocking);
         Ok(Self {
             pending,
@@ -164,7 +165,7 @@ impl Prepared {
             pending.bytes_received = outcome.as_ref().map_or(0, content_size);
             let mut outcome = outcome.map_err(|error| pending.attribute(error));
             pending.run_hooks(&mut outcome);
-            // Only a user's destructor can panic here, and it must not take the link along.
+            // Only a foreign waker can panic here, and it must not take the link along.
             drop(guarded(move || finish(&pending, outcome)));
         });
         calls.agent.send(request, completion)

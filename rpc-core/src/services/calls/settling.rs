@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::Calls;
 use super::function::RemoteFn;
 use super::handler::Functions;
+use crate::kernel::activity::ActivityId;
 use crate::kernel::identity::WorkerInfo;
-use crate::kernel::tasks::ActivityId;
 use crate::services::peer_state::PeerState;
 use crate::services::wire::coding::Reference;
 

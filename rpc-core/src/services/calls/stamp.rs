@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use crate::kernel::activity::ActivityId;
+use crate::kernel::agent::Priority;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::message::{HeaderId, Message};
-use crate::kernel::tasks::ActivityId;
 use crate::services::extension::CallForm;
 
 const STAMP: HeaderId = HeaderId(0);
@@ -15,14 +16,16 @@ pub(super) struct Stamp {
     /// Time left, not a time of day, so that hosts need not agree on the clock.
     pub(super) remaining: Option<Duration>,
     pub(super) form: CallForm,
+    pub(super) priority: Priority,
 }
 
 impl Stamp {
     pub(super) fn write(&self, request: &mut Message) {
         let micros = self.remaining.and_then(|remaining| remaining.as_micros().try_into().ok());
-        let mut bytes = [self.form as u8; 17];
+        let mut bytes = [0; 18];
         bytes[..8].copy_from_slice(&self.call.0.to_le_bytes());
         bytes[8..16].copy_from_slice(&micros.unwrap_or(NO_DEADLINE).to_le_bytes());
+        bytes[16..].copy_from_slice(&[self.form as u8, self.priority as u8]);
         request.headers.insert(STAMP, &bytes);
     }
 
@@ -31,11 +34,13 @@ impl Stamp {
             let (call, rest) = bytes.split_first_chunk()?;
             let (micros, rest) = rest.split_first_chunk()?;
             let forms = [CallForm::Future, CallForm::Blocking, CallForm::Reference];
+            let priorities = [Priority::TopLevel, Priority::Nested, Priority::Control];
             let micros = Some(u64::from_le_bytes(*micros)).filter(|micros| *micros != NO_DEADLINE);
             Some(Self {
                 call: ActivityId(u64::from_le_bytes(*call)),
                 remaining: micros.map(Duration::from_micros),
                 form: *forms.get(usize::from(*rest.first()?))?,
+                priority: *priorities.get(usize::from(*rest.get(1)?))?,
             })
         };
         let stamp = request.headers.get(STAMP).and_then(parse);

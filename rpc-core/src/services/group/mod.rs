@@ -145,7 +145,7 @@ where
     let (promise, outcome) = oneshot();
     spawn_quietly(group, |group| {
         let work = work(group);
-        async move { promise.complete(work.await) }
+        async move { _ = promise.complete(work.await) }
     });
     outcome.await
 }

@@ -14,12 +14,12 @@ use futures_util::future::{FutureExt, select_all};
 
 use super::collective::{Meeting, Purpose};
 use super::{GroupState, uninterrupted};
+use crate::kernel::activity::ActivityId;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::join_all;
 use crate::kernel::identity::Incarnation;
 use crate::kernel::runtime::until;
 use crate::kernel::scope::RequestState;
-use crate::kernel::tasks::ActivityId;
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
 use crate::services::peer_state::PeerState;

@@ -7,9 +7,9 @@ use event_listener::Event;
 use parking_lot::Mutex;
 
 use super::{RefId, References};
+use crate::kernel::activity::ActivityId;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::runtime::BoxFuture;
-use crate::kernel::tasks::ActivityId;
 use crate::services::peer_state::PeerState;
 use crate::services::wire::coding::Reference;
 use crate::services::wire::value::Value;
@@ -59,17 +59,22 @@ impl Cell {
     /// The first outcome stands.
     pub(super) fn fill(&self, outcome: Result<Value>) {
         let mut current = self.outcome.lock();
-        if current.is_none() {
-            *current = Some(outcome);
-            drop(current);
-            self.filled.notify(usize::MAX);
-        }
+        let unused = if current.is_none() { current.replace(outcome) } else { Some(outcome) };
+        drop(current);
+        self.filled.notify(usize::MAX);
+        self.dispose(unused);
     }
 
     pub(super) fn evict(&self) {
         let evicted = self.outcome.lock().replace(Err(Error::not_running(&self.references.info)));
         self.filled.notify(usize::MAX);
-        drop(evicted);
+        self.dispose(evicted);
+    }
+
+    fn dispose(&self, outcome: Option<Result<Value>>) {
+        if let Some(Ok(value)) = outcome {
+            self.references.tasks.dispose(value);
+        }
     }
 }
 
@@ -82,6 +87,8 @@ impl Reference for Cell {
 impl Drop for Cell {
     fn drop(&mut self) {
         self.references.table.unregister(self.id);
+        let outcome = self.outcome.get_mut().take();
+        self.dispose(outcome);
     }
 }
 

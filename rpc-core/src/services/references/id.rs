@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::activity::ActivityId;
 use crate::kernel::identity::Incarnation;
-use crate::kernel::tasks::ActivityId;
 
 /// A value that a call creates takes that call's id. Other numbers count up from here.
 const FIRST_OWN_NUMBER: u64 = 1 << 63;

@@ -29,15 +29,13 @@ use self::release::Unsent;
 use self::table::Table;
 use super::calls::Calls;
 use super::calls::function::{Class, RemoteFn};
-use super::calls::handler::{Call, Functions, Handler, Returned};
-use super::extension::CallForm;
+use super::calls::handler::{Call, Functions, Handler, Invocation, Returned};
 use super::peers::Peers;
 use super::wire::{cbor, coding};
 use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::Message;
 use crate::kernel::runtime::BoxFuture;
-use crate::kernel::scope::guarded;
 use crate::kernel::tasks::Tasks;
 
 const FETCH: &str = "gradwire.ref.fetch";
@@ -82,8 +80,7 @@ pub(crate) fn serve(references: &Arc<References>, functions: &mut Functions) {
     functions.add_with(references, RELEASE, |references, call, notices| async move {
         for (id, number, claim_may_follow) in notices {
             let copy = CopyId { holder: call.caller().incarnation(), number };
-            // A value's destructor that panics must not keep the later ones from being freed.
-            drop(guarded(|| references.table.release(id, copy, claim_may_follow)));
+            references.table.release(id, copy, claim_may_follow);
         }
         Ok(())
     });
@@ -95,13 +92,12 @@ struct Fetch;
 impl Handler for Fetch {
     fn run<'a>(
         &'a self,
-        calls: &'a Calls,
+        invocation: Invocation<'a>,
         _: Call,
         request: Message,
-        _: CallForm,
     ) -> BoxFuture<'a, Result<Returned>> {
         Box::pin(async move {
-            let registry = Some(calls.registry());
+            let registry = Some(invocation.calls.registry());
             let (handle, expected): (Handle, String) =
                 coding::decode(registry, cbor::read, request)?.value;
             let value = handle.value().await?;

@@ -184,7 +184,7 @@ impl End {
                 Effect::PeerLeaves(cause) => self.goodbye = Some(cause),
             }
         }
-        self.budgets.wake_starved();
+        self.budgets.wake_waiters();
         output
     }
 

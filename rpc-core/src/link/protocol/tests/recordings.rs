@@ -1,4 +1,4 @@
-//! Every kind of frame against the recorded bytes in `frames-v1.hex`, both written and read.
+//! Every kind of frame against the recorded bytes in `frames-v2.hex`, both written and read.
 
 use super::pair::*;
 
@@ -18,7 +18,7 @@ pub(in crate::link) fn recording(file: &str, name: &str) -> Vec<u8> {
 }
 
 fn recorded(name: &str) -> Vec<u8> {
-    recording(include_str!("frames-v1.hex"), name)
+    recording(include_str!("frames-v2.hex"), name)
 }
 
 /// Asserts that `sender` writes the recording `name`, and has `receiver` read it.
@@ -67,7 +67,7 @@ fn every_type_of_frame_is_recorded() {
         // A new type fails to compile here until it names a recording.
         let bytes = match frame_type {
             FrameType::Handshake => {
-                recording(include_str!("../../handshake/handshake-v1.hex"), "key: welcome")
+                recording(include_str!("../../handshake/handshake-v2.hex"), "key: welcome")
             }
             FrameType::Request => recorded("request"),
             FrameType::Reply => recorded("reply"),
@@ -132,6 +132,17 @@ fn cancel() {
     a.cancel(1);
     passes("cancel", &mut a, &mut b);
     assert_eq!(b.aborted(), [1]);
+}
+
+#[test]
+fn withdrawn_reply() {
+    let (mut a, mut b) = in_a_call();
+    b.reply(1, 4 * MIB);
+    b.send_batch_to(&mut a);
+    a.cancel(1);
+    a.send_to(&mut b);
+    passes("withdrawn reply", &mut b, &mut a);
+    assert!(!a.decoder.expects_more());
 }
 
 #[test]

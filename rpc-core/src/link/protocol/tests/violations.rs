@@ -43,7 +43,7 @@ fn malformed_headers() {
     let heartbeat = frame(FrameType::Heartbeat, None, 0, &[]);
     End::open(tight()).read(&heartbeat).unwrap();
     // The length, the type twice, the lane, the stream and the reserved byte.
-    for (place, byte) in [(2, 0x31), (4, 0), (4, 10), (5, 5), (6, 4), (7, 1)] {
+    for (place, byte) in [(2, 0x31), (4, 0), (4, 10), (5, 5), (6, 7), (7, 1)] {
         let mut bytes = heartbeat.clone();
         bytes[place] = byte;
         assert_violation(&bytes, "header is malformed");

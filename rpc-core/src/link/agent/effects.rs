@@ -1,0 +1,150 @@
+//! Carries out what a session asks for: it starts handlers and completes calls.
+//!
+//! Both run foreign code. The driver does that in place, which spares a hop. Should it take long, the
+//! watchdog takes over the effects that are left, and gives the link another driver.
+
+use std::collections::VecDeque;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::task::{Context, Poll, Waker};
+
+use futures_util::FutureExt;
+use futures_util::future::{AbortHandle, Abortable};
+use parking_lot::Mutex;
+
+use super::link::{Link, Queued};
+use super::peer::Ending;
+use crate::kernel::error::Error;
+use crate::kernel::message::Message;
+use crate::link::protocol::Effect;
+
+/// Where a handler is first polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum FirstPoll {
+    /// On this thread, which is an executor's, with no request's scope around it.
+    Inline,
+    InTask,
+}
+
+/// What came of carrying effects out.
+#[derive(Default)]
+pub(super) struct Handoffs {
+    pub(super) spawned: bool,
+    pub(super) completed: bool,
+    /// The watchdog has given the link another driver meanwhile.
+    pub(super) replaced: bool,
+}
+
+/// The effects that a driver is performing.
+#[derive(Default)]
+pub(super) struct InPlace {
+    runs: AtomicU64,
+    /// The number of the run that is under way, or zero. Whoever clears it is in charge of the link.
+    current: AtomicU64,
+    /// Nothing else is locked while this is.
+    remaining: Mutex<VecDeque<Effect>>,
+}
+
+impl Link {
+    /// Performs `effects` on any thread. Handlers get tasks.
+    pub(super) fn perform(self: &Arc<Self>, effects: impl IntoIterator<Item = Effect>) -> Handoffs {
+        self.perform_all(effects, FirstPoll::InTask)
+    }
+
+    /// Performs `effects` as the driver.
+    pub(super) fn perform_in_place(self: &Arc<Self>, effects: Vec<Effect>) -> Handoffs {
+        let (InPlace { runs, current, remaining }, mut effects) =
+            (&self.in_place, effects.into_iter());
+        let Some(first) = effects.next() else { return self.perform([]) };
+        let has_more = effects.len() > 0;
+        if has_more {
+            remaining.lock().extend(effects);
+        }
+        let run = runs.fetch_add(1, SeqCst) + 1;
+        current.store(run, SeqCst);
+        let is_in_charge = || has_more && current.load(SeqCst) == run;
+        let rest = std::iter::from_fn(|| is_in_charge().then(|| remaining.lock().pop_front())?);
+        let handoffs = self.perform_all(std::iter::once(first).chain(rest), FirstPoll::Inline);
+        Handoffs { replaced: current.compare_exchange(run, 0, SeqCst, SeqCst).is_err(), ..handoffs }
+    }
+
+    /// If the driver is in foreign code, takes the link away from it.
+    pub(super) fn replace_driver_if_held_up(self: &Arc<Self>) {
+        if self.in_place.current.swap(0, SeqCst) != 0 {
+            let remaining = std::mem::take(&mut *self.in_place.remaining.lock());
+            self.spawn_driver();
+            self.perform(remaining);
+        }
+    }
+
+    fn perform_all(
+        self: &Arc<Self>,
+        effects: impl IntoIterator<Item = Effect>,
+        first_poll: FirstPoll,
+    ) -> Handoffs {
+        let mut handoffs = Handoffs::default();
+        for effect in effects {
+            match effect {
+                Effect::Start { id, request } => {
+                    handoffs.spawned |= self.start_handler(id, request, first_poll)
+                }
+                Effect::Complete(completion, outcome) => {
+                    handoffs.completed = true;
+                    match outcome {
+                        Ok(_) => self.hub.helpers.run_slow(|| completion.complete(outcome)),
+                        Err(_) => self.hub.helpers.run_prompt(|| completion.complete(outcome)),
+                    }
+                }
+                Effect::Abort(handler) => handler.abort(),
+                Effect::Relieve => _ = self.relieved.notify(usize::MAX),
+                Effect::PeerLeaves(cause) => self.close(Ending::Goodbye(cause)),
+            }
+        }
+        self.hub.budgets.wake_waiters();
+        handoffs
+    }
+
+    /// Says whether the handler needed a task.
+    fn start_handler(self: &Arc<Self>, id: u64, request: Message, first_poll: FirstPoll) -> bool {
+        let link = self.clone();
+        let mut handler = Box::pin(async move {
+            let processing =
+                AssertUnwindSafe(link.callback.process(&link.peer.contact.worker, request));
+            let reply = processing
+                .catch_unwind()
+                .await
+                .map_err(|panic| Error::from_panic(&*panic).with_may_have_run(true))??;
+            link.hub.config.limits.check(&reply).map_err(|error| error.with_may_have_run(true))?;
+            Ok(reply)
+        });
+        if first_poll == FirstPoll::Inline
+            && let Poll::Ready(outcome) =
+                handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        {
+            let mut session = self.session.lock();
+            session.reply(id, outcome);
+            if session.has_full_write() {
+                drop(session);
+                self.try_write();
+            }
+            return false;
+        }
+        let (abort, aborted) = AbortHandle::new_pair();
+        if !self.session.lock().attach(id, abort) {
+            return false;
+        }
+        let link = self.clone();
+        self.hub.runtime().spawn(Box::pin(async move {
+            let Ok(outcome) = Abortable::new(handler, aborted).await else { return };
+            let mut session = link.session.lock();
+            session.reply(id, outcome);
+            let (write_now, needs_driver) =
+                (session.should_write(), session.has_waiting_requests());
+            drop(session);
+            link.send_queued(Queued { write_now, needs_driver });
+            link.hub.budgets.wake_waiters();
+        }));
+        true
+    }
+}
