@@ -4,12 +4,27 @@
 //! It can then be an argument or a result as it is, or inside tuples, `Vec`s, `Option`s and maps. As a
 //! field of your own type it needs `#[serde(with = "gradwire::wire")]`.
 //!
-//! Large data stays out of the serializer: a type's `Serialize` [`attach`]es a
-//! [`Buffer`](crate::Buffer) and writes its index, and its `Deserialize` [`adopt`]s that buffer.
+//! # Large data
+//!
+//! serde encodes a plain `Vec<u8>` or `Vec<f32>` one element at a time. Send a large one as
+//! [`Numbers`], which stays out of the serializer as a tensor does. A type of your own can do the
+//! same: its `Serialize` [`attach`]es a [`Buffer`](crate::Buffer) and writes its index, and its
+//! `Deserialize` [`adopt`]s that buffer.
+//!
+//! # What arrives
+//!
+//! A value arrives as it was sent, down to `Some(None)` and the bits of a NaN. One that nests more
+//! than 256 levels deep is refused before it is sent.
+//!
+//! serde buffers what is inside a `flatten`ed field or an `untagged` or `tag`ged enum, and has limits
+//! of its own there. 128-bit integers fail to decode, and so do types that have a separate form for
+//! text, such as `IpAddr`. An `untagged` value becomes the first variant that fits it, and `()` and
+//! `None` fit each other.
 
 pub(crate) mod cbor;
 pub(crate) mod coding;
 mod containers;
+mod numbers;
 mod packed;
 pub(crate) mod value;
 
@@ -18,7 +33,9 @@ use std::marker::PhantomData;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use cbor::{from_bytes, to_bytes};
 pub use coding::{adopt, attach};
+pub use numbers::Numbers;
 pub use packed::Packed;
 
 /// A type that can be sent: a serde type, or a [`Foreign`] one. Implement those, not this.
