@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use gradwire_core::{Error, ErrorKind, Result};
+use gradwire_core::{Error, ErrorKind, Result, wire};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{Directory, Folder, damaged, io_error};
+use super::files::{self, damaged, io_error};
+use super::folder::Folder;
+use super::lock::FileLock;
 
 /// The version that is written. Every earlier one must stay readable.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 /// By the name of the weight.
 pub(super) type Records = BTreeMap<String, Record>;
@@ -28,21 +30,51 @@ pub(super) struct Record {
 struct Contents {
     format: u32,
     state_crc32: u32,
+    /// The older checkpoints that its save left, best first. Format 1 does not say.
+    kept: Option<Vec<u64>>,
     weights: Records,
 }
 
-pub(super) fn encode_state(state: &impl Serialize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(state, &mut bytes).map_err(|cause| {
-        Error::new(ErrorKind::Encode, format!("the state cannot be saved: {cause}"))
-    })?;
-    Ok(bytes)
+impl Contents {
+    fn read(folder: &Folder) -> Result<Self> {
+        let path = folder.manifest();
+        let text = files::read_text(&path).map_err(|cause| io_error(&path, cause))?;
+        let Version { format } =
+            serde_json::from_str(&text).map_err(|cause| damaged(&path, cause))?;
+        if !(1..=FORMAT).contains(&format) {
+            let advice = if format > FORMAT { "; it needs a newer gradwire" } else { "" };
+            let cause = format!(
+                "its format is {format}, and this gradwire reads formats 1 to {FORMAT}{advice}"
+            );
+            return Err(damaged(&path, cause));
+        }
+        serde_json::from_str(&text).map_err(|cause| damaged(&path, cause))
+    }
 }
 
-pub(super) fn encode(shares: Vec<Records>, state: &[u8]) -> Result<Vec<u8>> {
+/// The part of a manifest that every format has.
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+/// The older checkpoints that the save of `folder` left, best first, if its manifest says.
+pub(super) fn kept_with(folder: &Folder) -> Option<Vec<u64>> {
+    Contents::read(folder).ok()?.kept
+}
+
+pub(super) fn encode_state(state: &impl Serialize) -> Result<Vec<u8>> {
+    wire::to_bytes(state).map_err(|cause| cause.context("the state cannot be saved"))
+}
+
+pub(super) fn encode(shares: Vec<Records>, state: &[u8], kept: &[u64]) -> Result<Vec<u8>> {
     check_unique(shares.iter().flat_map(BTreeMap::keys))?;
-    let weights = shares.into_iter().flatten().collect();
-    let contents = Contents { format: FORMAT, state_crc32: crc32fast::hash(state), weights };
+    let contents = Contents {
+        format: FORMAT,
+        state_crc32: crc32fast::hash(state),
+        kept: Some(kept.to_vec()),
+        weights: shares.into_iter().flatten().collect(),
+    };
     serde_json::to_vec_pretty(&contents)
         .map_err(|cause| Error::new(ErrorKind::Encode, cause.to_string()))
 }
@@ -63,37 +95,38 @@ pub(super) fn check_unique<'a>(
 /// A checkpoint's description, and its state with the checksum verified.
 pub(super) struct Manifest {
     pub(super) folder: Folder,
+    format: u32,
     weights: Records,
     state: Vec<u8>,
+    /// Keeps saves from removing the folder, where the file system has locks.
+    _in_use: Option<FileLock>,
 }
 
 impl Manifest {
-    pub(super) fn current(directory: &Directory) -> Result<Option<Self>> {
-        #[derive(Deserialize)]
-        struct Version {
-            format: u32,
-        }
-        let Some(folder) = directory.current()? else { return Ok(None) };
-        let path = folder.manifest();
-        let text = fs::read(&path).map_err(|cause| io_error(&path, cause))?;
-        let Version { format } =
-            serde_json::from_slice(&text).map_err(|cause| damaged(&path, cause))?;
-        if format != FORMAT {
-            let cause = format!("its format is {format}, and this gradwire reads format {FORMAT}");
-            return Err(damaged(&path, cause));
-        }
-        let Contents { state_crc32, weights, .. } =
-            serde_json::from_slice(&text).map_err(|cause| damaged(&path, cause))?;
+    pub(super) fn open(folder: Folder) -> Result<Self> {
+        let _in_use = FileLock::shared(&folder.manifest()).ok();
+        let Contents { format, state_crc32, weights, .. } = Contents::read(&folder)?;
         let path = folder.state();
         let state = fs::read(&path).map_err(|cause| io_error(&path, cause))?;
         if crc32fast::hash(&state) != state_crc32 {
             return Err(damaged(&path, "it does not have the checksum that the manifest gives"));
         }
-        Ok(Some(Self { folder, weights, state }))
+        Ok(Self { folder, format, weights, state, _in_use })
+    }
+
+    /// Whether it is known not to load, without reading its shares. A later format is not damage.
+    pub(super) fn is_damaged(folder: Folder) -> bool {
+        let text = files::read_text(&folder.manifest()).unwrap_or_default();
+        let is_later = serde_json::from_str(&text).is_ok_and(|Version { format }| format > FORMAT);
+        folder.damage_note().exists() || !is_later && Self::open(folder).is_err()
     }
 
     pub(super) fn state<S: DeserializeOwned>(&self) -> Result<S> {
-        ciborium::from_reader(&self.state[..]).map_err(|cause| {
+        let state = match self.format {
+            1 => ciborium::from_reader(&self.state[..]).map_err(|cause| cause.to_string()),
+            _ => wire::from_bytes(&self.state).map_err(|cause| cause.message().to_owned()),
+        };
+        state.map_err(|cause| {
             let (path, wanted) = (self.folder.state(), std::any::type_name::<S>());
             let message = format!("{}: it does not hold a `{wanted}`: {cause}", path.display());
             Error::new(ErrorKind::Invalid, message)

@@ -1,6 +1,11 @@
 //! Saving weights and optimizer state, so that a later run goes on as if it had never stopped.
 
+mod cleanup;
+mod draft;
+mod files;
 mod folder;
+mod loading;
+mod lock;
 mod manifest;
 mod owner;
 mod tensors;
@@ -12,18 +17,22 @@ use gradwire_core::{Destination, Error, ErrorKind, RRef, Result, RpcFuture, Work
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::folder::{Directory, Draft};
+use self::cleanup::Cleanup;
+use self::draft::Draft;
+use self::folder::{Directory, Folder};
+use self::loading::Loading;
+use self::lock::Backoff;
 use self::manifest::Manifest;
-use self::owner::blocking;
 pub(crate) use self::owner::serve;
+use self::owner::{Staged, blocking};
 use crate::optim::share::{Access, Share};
 use crate::optim::{DistributedOptimizer, LocalOptimizer, Method, all_answers};
 
 /// A directory of checkpoints, of which one is current.
 ///
 /// A checkpoint holds the weights of some optimizers, their state, and a value of your own such as
-/// the epoch. Each owner writes its share, and then one rename makes the whole current. So a save
-/// that is cut short, even by a power cut, leaves the previous checkpoint as it was.
+/// the epoch. Each owner writes its share, and only then is the whole made current. So a save
+/// that fails or is cut short, even by a power cut, leaves the previous checkpoint as it was.
 ///
 /// Weights are found by name, which must be unique among all of the optimizers. If the workers share
 /// a file system, a checkpoint loads however the weights are spread over them, or into one process.
@@ -60,6 +69,8 @@ impl Checkpoints {
     }
 
     /// How many checkpoints a save leaves, the current one included. The default is two.
+    ///
+    /// Those that the new one descends from stay before any others, and damaged ones go first.
     #[must_use]
     pub fn keep(self, count: usize) -> Self {
         Self { keep: count, ..self }
@@ -83,22 +94,37 @@ impl Checkpoints {
         state: &impl Serialize,
     ) -> Result<()> {
         let (shares, directory, keep) = (shares_of(optimizers), self.open()?, self.keep);
-        let (state, timeout) = (manifest::encode_state(state)?, self.timeout);
-        let draft = blocking(worker, move || Draft::begin(directory, timeout)).await?;
-        let folder = draft.folder().clone();
-        let written = self.ask(worker, &shares, owner::WRITE, |index| (folder.clone(), index));
-        let records = all_answers(written).await?;
-        let commit = move || draft.commit(&manifest::encode(records, &state)?, &state, keep);
-        let obsolete = blocking(worker, commit).await?;
-        // An owner with a disk of its own has old shares that this worker cannot see.
-        let tidy = |share| worker.call(self.target(share), owner::TIDY, obsolete.clone());
+        let state = manifest::encode_state(state)?;
+        let mut backoff = Backoff::new(self.timeout);
+        // A save that waits holds no thread, which the one that has the turn may need.
+        let draft = loop {
+            let wanted = directory.clone();
+            match blocking(worker, move || Draft::try_begin(&wanted)).await? {
+                Some(draft) => break draft,
+                None => worker.sleep(backoff.pause(&directory)?).await,
+            }
+        };
+        self.tidy(worker, &shares, &draft.cleanup).await;
+        let written =
+            self.ask(worker, &shares, owner::WRITE, |index| (draft.folder.clone(), index));
+        let records = all_answers(written).await;
+        let (outcome, cleanup) =
+            blocking(worker, move || Ok(draft.finish(records, &state, keep))).await?;
+        if let Some(cleanup) = cleanup {
+            self.tidy(worker, &shares, &cleanup).await;
+        }
+        outcome
+    }
+
+    /// An owner with a disk of its own has shares that this worker cannot see.
+    async fn tidy(&self, worker: &Worker, shares: &[RRef<Share>], cleanup: &Cleanup) {
+        let tidy = |share| worker.call(self.target(share), owner::TIDY, cleanup.clone());
         if let Err(cause) = all_answers(shares.iter().map(tidy).collect()).await {
             tracing::warn!(
                 target: "gradwire_autograd::checkpoint",
                 "an old checkpoint was not removed: {cause}"
             );
         }
-        Ok(())
     }
 
     /// Loads the current checkpoint into `optimizers` and their weights, and returns its state.
@@ -106,23 +132,52 @@ impl Checkpoints {
     /// It gives `None` if nothing has been saved. All owners read and check their shares before any
     /// weight changes, so a damaged or mismatched checkpoint changes none; the error names the file
     /// and the tensor. Dropping the future, or an owner's death, after that leaves only some loaded.
+    /// It does not wait for saves, and they do not disturb it.
     pub async fn load<'a, S: DeserializeOwned>(
         &self,
         worker: &Worker,
         optimizers: impl IntoIterator<Item = &'a DistributedOptimizer>,
     ) -> Result<Option<S>> {
-        let (shares, directory) = (shares_of(optimizers), self.open()?);
-        let Some(manifest) = blocking(worker, move || Manifest::current(&directory)).await? else {
-            return Ok(None);
-        };
-        let names = all_answers(self.ask(worker, &shares, owner::NAMES, |_| ())).await?;
+        let (shares, loading) = (shares_of(optimizers), Loading::new(self.open()?));
+        let mut next = blocking(worker, move || Ok((loading.first()?, loading))).await?;
+        loop {
+            let (Some(folder), mut loading) = next else { return Ok(None) };
+            match self.stage(worker, &shares, folder.clone()).await {
+                Ok((manifest, staged)) => {
+                    let state = manifest.state()?;
+                    let done = move || {
+                        loading::note_success(&manifest.folder);
+                        drop(manifest);
+                        Ok(())
+                    };
+                    blocking(worker, done).await?;
+                    let apply = |staged| {
+                        worker.call(self.target(staged), owner::APPLY, RRef::clone(staged))
+                    };
+                    all_answers(staged.iter().map(apply).collect()).await?;
+                    return Ok(Some(state));
+                }
+                Err(cause) => {
+                    let retry = move || Ok((Some(loading.after_failure(&folder, cause)?), loading));
+                    next = blocking(worker, retry).await?;
+                }
+            }
+        }
+    }
+
+    /// Has every owner read and check its part of `folder`.
+    async fn stage(
+        &self,
+        worker: &Worker,
+        shares: &[RRef<Share>],
+        folder: Folder,
+    ) -> Result<(Manifest, Vec<RRef<Staged>>)> {
+        let manifest = blocking(worker, move || Manifest::open(folder)).await?;
+        let names = all_answers(self.ask(worker, shares, owner::NAMES, |_| ())).await?;
         let records = manifest.records_for(&names)?;
         let read = |index: usize| (manifest.folder.clone(), records[index].clone());
-        let staged = all_answers(self.ask(worker, &shares, owner::READ, read)).await?;
-        let state = manifest.state()?;
-        let apply = |staged| worker.call(self.target(staged), owner::APPLY, RRef::clone(staged));
-        all_answers(staged.iter().map(apply).collect()).await?;
-        Ok(Some(state))
+        let staged = all_answers(self.ask(worker, shares, owner::READ, read)).await?;
+        Ok((manifest, staged))
     }
 
     /// As [`save`](Self::save), in one process.
@@ -132,12 +187,18 @@ impl Checkpoints {
         state: &impl Serialize,
     ) -> Result<()> {
         let state = manifest::encode_state(state)?;
-        let draft = Draft::begin(self.open()?, self.timeout)?;
-        let write = |(index, optimizer): (usize, &LocalOptimizer)| {
-            tensors::write(&optimizer.share, draft.folder(), index)
+        let (directory, mut backoff) = (self.open()?, Backoff::new(self.timeout));
+        let draft = loop {
+            match Draft::try_begin(&directory)? {
+                Some(draft) => break draft,
+                None => std::thread::sleep(backoff.pause(&directory)?),
+            }
         };
-        let records = optimizers.into_iter().enumerate().map(write).collect::<Result<_>>()?;
-        draft.commit(&manifest::encode(records, &state)?, &state, self.keep).map(drop)
+        let write = |(index, optimizer): (usize, &LocalOptimizer)| {
+            tensors::write(&optimizer.share, &draft.folder, index)
+        };
+        let records = optimizers.into_iter().enumerate().map(write).collect();
+        draft.finish(records, &state, self.keep).0
     }
 
     /// As [`load`](Self::load), in one process.
@@ -145,14 +206,24 @@ impl Checkpoints {
         &self,
         optimizers: impl IntoIterator<Item = &'a mut LocalOptimizer>,
     ) -> Result<Option<S>> {
-        let Some(manifest) = Manifest::current(&self.open()?)? else { return Ok(None) };
+        let mut loading = Loading::new(self.open()?);
+        let Some(mut folder) = loading.first()? else { return Ok(None) };
         let shares: Vec<&Share> =
             optimizers.into_iter().map(|optimizer| &optimizer.share).collect();
         let names: Vec<_> = shares.iter().map(|share| tensors::names(share)).collect();
-        let mut loaded = Vec::new();
-        for (share, records) in shares.iter().zip(manifest.records_for(&names)?) {
-            loaded.push(tensors::read(share, &manifest.folder, &records)?);
-        }
+        let stage = |folder: &Folder| {
+            let manifest = Manifest::open(folder.clone())?;
+            let parts = shares.iter().zip(manifest.records_for(&names)?);
+            let loaded = parts.map(|(share, records)| tensors::read(share, folder, &records));
+            Ok((manifest, loaded.collect::<Result<Vec<_>>>()?))
+        };
+        let (manifest, loaded) = loop {
+            match stage(&folder) {
+                Ok(staged) => break staged,
+                Err(cause) => folder = loading.after_failure(&folder, cause)?,
+            }
+        };
+        loading::note_success(&folder);
         let state = manifest.state()?;
         for (share, loaded) in shares.iter().zip(loaded) {
             loaded.apply(share, Access::Local)?;

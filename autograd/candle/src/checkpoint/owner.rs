@@ -6,7 +6,8 @@ use gradwire_autograd_core::Updates;
 use gradwire_core::{Builder, RRef, RemoteFn, Result, RpcFuture, Worker};
 use parking_lot::Mutex;
 
-use super::folder::{Folder, Obsolete};
+use super::cleanup::Cleanup;
+use super::folder::Folder;
 use super::manifest::Records;
 use super::tensors::{self, Loaded};
 use crate::engine::Candle;
@@ -15,7 +16,7 @@ use crate::optim::share::{Access, Share};
 
 pub(super) const WRITE: Method<(Folder, usize), Records> =
     RemoteFn::new("gradwire.checkpoint.write");
-pub(super) const TIDY: RemoteFn<Obsolete, ()> = RemoteFn::new("gradwire.checkpoint.tidy");
+pub(super) const TIDY: RemoteFn<Cleanup, ()> = RemoteFn::new("gradwire.checkpoint.tidy");
 pub(super) const NAMES: Method<(), Vec<String>> = RemoteFn::new("gradwire.checkpoint.names");
 pub(super) const READ: Method<(Folder, Records), RRef<Staged>> =
     RemoteFn::new("gradwire.checkpoint.read");
@@ -39,7 +40,10 @@ pub(crate) fn serve(builder: Builder) -> Builder {
             };
             Ok(blocking(call.worker(), write).await?)
         })
-        .serve_blocking(TIDY, |_, obsolete| Ok(obsolete.remove()?))
+        .serve_blocking(TIDY, |_, mut cleanup| {
+            cleanup.run();
+            Ok(())
+        })
         .serve(NAMES, |_, (share, ())| async move { Ok(tensors::names(&*share.local().await?)) })
         .serve(READ, |call, (share, (folder, records))| async move {
             let share = share.local().await?;

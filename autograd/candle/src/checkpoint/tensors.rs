@@ -4,16 +4,17 @@
 //! counts: its own updates, and its optimizer's steps.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
-use std::{fs, io};
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use candle_core::{CpuStorage, DType, WithDType};
 use gradwire_core::{Error, ErrorKind, Result};
 use safetensors::SafeTensors;
-use safetensors::tensor::{Dtype, TensorView};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo, TensorView};
 
-use super::folder::{Folder, damaged, io_error};
+use super::files::{damaged, io_error};
+use super::folder::Folder;
 use super::manifest::{Record, Records, check_unique};
 use crate::error::error;
 use crate::float::{self, with_float};
@@ -21,6 +22,9 @@ use crate::nn::Weight;
 use crate::optim::share::{Access, Progress, Share, Slot};
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
+
+/// Readers of safetensors refuse a longer header.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 pub(super) fn names(share: &Share) -> Vec<String> {
     share.weights.iter().map(|weight| weight.name().to_owned()).collect()
@@ -69,10 +73,35 @@ pub(super) fn write(share: &Share, folder: &Folder, index: usize) -> Result<Reco
         let record = Record { share: index, rule: share.rule_name.to_owned(), crc32 };
         records.insert(weight.name().to_owned(), record);
     }
-    folder.write_share(index, |path| {
-        safetensors::serialize_to_file(tensors, None, path).map_err(io::Error::other)
+    // The widest types come first, so that every tensor is aligned.
+    tensors.sort_by(|left, right| right.1.dtype().cmp(&left.1.dtype()).then(left.0.cmp(&right.0)));
+    let header = header(&tensors).map_err(|cause| {
+        Error::new(ErrorKind::Encode, format!("{}: {cause}", folder.share(index).display()))
     })?;
+    let length = (header.len() as u64).to_le_bytes();
+    let data = tensors.iter().map(|(_, view)| view.data());
+    folder.write_share(index, [&length[..], &header].into_iter().chain(data))?;
     Ok(records)
+}
+
+/// safetensors' own writers either copy all tensors, or need to truncate and rename a file.
+fn header(tensors: &[(String, TensorView<'_>)]) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    let mut end = 0;
+    let describe = |(name, view): &(String, TensorView<'_>)| {
+        let data_offsets = (end, end + view.data().len());
+        end = data_offsets.1;
+        (
+            name.clone(),
+            TensorInfo { dtype: view.dtype(), shape: view.shape().to_vec(), data_offsets },
+        )
+    };
+    let mut header =
+        serde_json::to_vec(&Metadata::new(None, tensors.iter().map(describe).collect())?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    if header.len() > MAX_HEADER_BYTES {
+        return Err("it has too many tensors for one file".into());
+    }
+    Ok(header)
 }
 
 /// All that a share needs, read and checked but not yet applied.

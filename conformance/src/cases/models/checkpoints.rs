@@ -1,8 +1,11 @@
 //! Saving on several owners, and going on in a new group.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use gradwire_autograd::candle::WorkerExt;
@@ -19,6 +22,9 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_save_that_an_owner_cuts_short_leaves_the_previous, "OPT-12"),
         case!(a_save_dropped_at_any_point_leaves_a_whole_checkpoint, "OPT-12").once(),
         case!(damage_to_one_share_changes_no_owners_weights, "OPT-12"),
+        case!(saves_that_wait_hold_no_threads, "OPT-12").once(),
+        case!(saves_at_any_point_of_a_load_leave_it_whole, "OPT-12").once(),
+        case!(any_path_will_do, "OPT-12").once(),
     ]
 }
 
@@ -32,7 +38,7 @@ struct Run {
 
 impl Run {
     async fn start(rig: &Rig, owners: [u32; 2]) -> Outcome<Self> {
-        let team = Team::new(rig, 3).await?;
+        let team = Team::with(rig, 3, |_, builder| builder.blocking_threads(2)).await?;
         let first = team.place(owners[0], dense("first", 3, 4)?).await?;
         let second = team.place(owners[1], dense("second", 4, 2)?).await?;
         let adam = team.optimizer(&[&first], Adam::new(0.1)).await?;
@@ -60,6 +66,10 @@ impl Run {
 
     async fn load(&self) -> Result<Option<usize>> {
         self.checkpoints.load(self.team.driver(), &self.optimizers).await
+    }
+
+    fn is_at_rest(&self) -> bool {
+        self.team.workers.iter().all(|worker| worker.snapshot().counts["work.active"] == 0)
     }
 
     fn values(&self) -> Vec<f64> {
@@ -91,7 +101,7 @@ async fn a_save_that_an_owner_cuts_short_leaves_the_previous(rig: &Rig) -> Outco
     broken.team.workers[2].stop();
     fails_with(broken.save(2).await, ErrorKind::Connection, &[]);
     let unfinished = rig.dir().join("checkpoints/checkpoint-000002");
-    assert!(unfinished.join("share-0.safetensors").exists());
+    assert_eq!(fs::read_dir(&unfinished)?.count(), 0, "the failed save still takes room");
 
     let resumed = Run::start(rig, [1, 2]).await?;
     assert_eq!((resumed.load().await?, resumed.values()), (Some(1), saved));
@@ -104,8 +114,7 @@ async fn a_save_dropped_at_any_point_leaves_a_whole_checkpoint(rig: &Rig) -> Out
     let (run, reader) = (Run::start(rig, [1, 2]).await?, Run::start(rig, [1, 2]).await?);
     run.save(0).await?;
     let mut history = vec![run.values()];
-    let at_rest =
-        || run.team.workers.iter().all(|worker| worker.snapshot().counts["work.active"] == 0);
+    let at_rest = || run.is_at_rest();
     for polls in 1.. {
         run.train(polls - 1..polls).await?;
         history.push(run.values());
@@ -141,5 +150,55 @@ async fn damage_to_one_share_changes_no_owners_weights(rig: &Rig) -> Outcome {
     fs::write(&path, bytes)?;
     fails_with(run.load().await, ErrorKind::Decode, &[file, "tensor `second.weight", "checksum"]);
     assert_eq!(run.values(), before);
+    Ok(())
+}
+
+async fn saves_that_wait_hold_no_threads(rig: &Rig) -> Outcome {
+    let mut run = Run::start(rig, [1, 2]).await?;
+    run.checkpoints = run.checkpoints.timeout(Duration::from_secs(20));
+    join_all((0..20).map(|_| run.save(0))).await?;
+    assert_eq!(fs::read_to_string(rig.dir().join("checkpoints/CURRENT"))?, "checkpoint-000020\n");
+    Ok(())
+}
+
+async fn saves_at_any_point_of_a_load_leave_it_whole(rig: &Rig) -> Outcome {
+    let (mut run, reader) = (Run::start(rig, [1, 2]).await?, Run::start(rig, [1, 2]).await?);
+    run.checkpoints = run.checkpoints.keep(1);
+    run.save(0).await?;
+    let (mut history, mut load, mut polls) = (vec![run.values()], pin!(reader.load()), 0);
+    // A save replaces the checkpoint between any two steps of the load.
+    let steps = loop {
+        if let Some(outcome) = load.as_mut().now_or_never() {
+            break outcome?.ok_or("there is no checkpoint")?;
+        }
+        eventually("the load can go on", || reader.is_at_rest()).await?;
+        run.train(polls..polls + 1).await?;
+        polls += 1;
+        history.push(run.values());
+        run.save(polls).await?;
+        assert!(polls < 20, "the load starts again and again");
+    };
+    assert_eq!(reader.values(), history[steps]);
+    run.save(polls).await?;
+    assert_eq!(fs::read_dir(rig.dir().join("checkpoints"))?.count(), 3, "more than one is kept");
+    Ok(())
+}
+
+async fn any_path_will_do(rig: &Rig) -> Outcome {
+    let mut run = Run::start(rig, [1, 2]).await?;
+    let here = std::env::current_dir()?;
+    let root = std::path::PathBuf::from_iter(here.ancestors().skip(1).map(|_| ".."));
+    let relative = root.join(rig.dir().strip_prefix("/")?).join("relative");
+    let odd = rig.dir().join(" -é*?\n%20#{0}\\:.d/checkpoint-000001/CURRENT/");
+    let mut paths = vec![relative, odd];
+    if cfg!(target_os = "linux") {
+        paths.push(rig.dir().join(OsStr::from_bytes(b"caf\xe9")));
+    }
+    for (steps, path) in paths.into_iter().enumerate() {
+        run.checkpoints = Checkpoints::new(&path);
+        run.save(steps).await?;
+        assert_eq!(run.load().await?, Some(steps));
+        assert!(path.join("checkpoint-000001/share-1.safetensors").exists());
+    }
     Ok(())
 }

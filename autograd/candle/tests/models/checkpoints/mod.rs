@@ -1,4 +1,8 @@
-//! What is on the disk: the format, damage to it, and clearing up.
+//! What is on the disk: the format, and damage to it.
+
+mod cleanup;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod file_systems;
 
 use std::fs;
 use std::ops::Range;
@@ -10,6 +14,8 @@ use gradwire_candle::checkpoint::Checkpoints;
 use gradwire_candle::nn::{Weight, Weights};
 use gradwire_candle::optim::{Adam, LocalOptimizer, Rule, Schedule, Sgd};
 use gradwire_core::Failure;
+use gradwire_core::wire::Numbers;
+use serde::{Deserialize, Serialize};
 
 use crate::{are_close, flat, varied};
 
@@ -55,6 +61,11 @@ impl Run {
         self.weights.iter().flat_map(|weight| flat(weight.tensor()).unwrap()).collect()
     }
 
+    fn save(&self, directory: &Path, keep: usize) -> gradwire_core::Result<()> {
+        let checkpoints = Checkpoints::new(directory).keep(keep).timeout(Duration::from_secs(60));
+        checkpoints.save_local(&self.optimizers, &STATE)
+    }
+
     fn load(&mut self, directory: &Path) -> gradwire_core::Result<Option<State>> {
         Checkpoints::new(directory).load_local(&mut self.optimizers)
     }
@@ -76,6 +87,18 @@ fn saved() -> Outcome<tempfile::TempDir> {
     Ok(directory)
 }
 
+/// The names in `directory`, with checkpoints as their numbers alone.
+fn listing(directory: &Path) -> String {
+    let entries = fs::read_dir(directory).unwrap();
+    let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name()));
+    names.sort();
+    names.join(" ".as_ref()).into_string().unwrap().replace("checkpoint-", "")
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/models").join(name)
+}
+
 fn resumes_like_an_unbroken_run(directory: &Path, tolerance: f64) -> Outcome {
     let (mut unbroken, mut resumed) = (Run::usual()?, Run::usual()?);
     unbroken.train(0..6)?;
@@ -93,8 +116,71 @@ fn a_run_resumes_bit_for_bit() -> Outcome {
 /// Never write this fixture again: users have such files. A new format gets a fixture of its own.
 #[test]
 fn a_checkpoint_of_format_1_still_opens() -> Outcome {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/models/format-1");
-    resumes_like_an_unbroken_run(&fixture, 1e-6)
+    resumes_like_an_unbroken_run(&fixture("format-1"), 1e-6)
+}
+
+/// A state with all that format 1 could not hold.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind")]
+enum Progress {
+    Running { best: [Option<Option<u8>>; 3], warmed_up: Option<()>, order: Numbers<u16>, unit: () },
+}
+
+fn progress() -> Progress {
+    let (best, order) = ([None, Some(None), Some(Some(1))], (0..600).rev().collect());
+    Progress::Running { best, warmed_up: Some(()), order, unit: () }
+}
+
+/// Never write this fixture again either.
+#[test]
+fn a_checkpoint_of_format_2_still_opens() -> Outcome {
+    let (mut unbroken, mut resumed) = (Run::usual()?, Run::usual()?);
+    unbroken.train(0..6)?;
+    let state = Checkpoints::new(fixture("format-2")).load_local(&mut resumed.optimizers)?;
+    resumed.train(3..6)?;
+    assert_eq!(state, Some(progress()));
+    assert!(are_close(&resumed.values(), &unbroken.values(), 1e-6));
+    Ok(())
+}
+
+#[test]
+fn a_state_loads_as_it_was_saved() -> Outcome {
+    let (directory, mut run) = (tempfile::tempdir()?, Run::usual()?);
+    let checkpoints = Checkpoints::new(directory.path());
+    checkpoints.save_local(&run.optimizers, &progress())?;
+    assert_eq!(checkpoints.load_local(&mut run.optimizers)?, Some(progress()));
+    let stored = fs::metadata(directory.path().join("checkpoint-000001/state.cbor"))?.len();
+    assert!(stored < 600 * 2 + 100, "{stored}");
+
+    let too_deep = (0..300).fold(serde_json::Value::Null, |inner, _| vec![inner].into());
+    let refusal = checkpoints.save_local(&run.optimizers, &too_deep).unwrap_err();
+    assert!(refusal.to_string().contains("nesting limit"), "{refusal}");
+    Ok(())
+}
+
+#[test]
+fn files_that_an_editor_has_saved_are_read() -> Outcome {
+    let directory = saved()?;
+    let (current, manifest) = (
+        directory.path().join("CURRENT"),
+        directory.path().join("checkpoint-000001/manifest.json"),
+    );
+    fs::write(
+        &manifest,
+        format!("\u{feff}{}", fs::read_to_string(&manifest)?.replace('\n', "\r\n")),
+    )?;
+    for text in ["\u{feff}checkpoint-000001\r\n", "\n checkpoint-000001 ", "./checkpoint-000001/\n"]
+    {
+        fs::write(&current, text)?;
+        resumes_like_an_unbroken_run(directory.path(), 0.0)?;
+    }
+    for (text, cause) in
+        [("", "it is empty"), ("1", r#""1", not a name such as "checkpoint-000007""#)]
+    {
+        fs::write(&current, text)?;
+        assert!(Run::usual()?.refusal(directory.path()).contains(cause));
+    }
+    Ok(())
 }
 
 #[test]
@@ -179,44 +265,11 @@ fn damage_to_any_byte_is_refused_or_harmless() -> Outcome {
 #[test]
 fn a_later_format_is_refused_as_such() -> Outcome {
     let directory = saved()?;
-    fs::write(directory.path().join("checkpoint-000001/manifest.json"), r#"{"format": 2}"#)?;
-    assert!(Run::usual()?.refusal(directory.path()).contains("its format is 2"));
+    fs::write(directory.path().join("checkpoint-000001/manifest.json"), r#"{"format": 3}"#)?;
+    let refusal = Run::usual()?.refusal(directory.path());
+    assert!(
+        refusal.contains("its format is 3") && refusal.contains("a newer gradwire"),
+        "{refusal}"
+    );
     Ok(())
-}
-
-#[test]
-fn old_and_unfinished_checkpoints_go_and_nothing_else_does() -> Outcome {
-    let (directory, run) = (saved()?, Run::usual()?);
-    let save =
-        |keep| Checkpoints::new(directory.path()).keep(keep).save_local(&run.optimizers, &STATE);
-    let listing = || {
-        let entries = fs::read_dir(directory.path()).unwrap();
-        let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name()));
-        names.sort();
-        names.join(" ".as_ref()).into_string().unwrap().replace("checkpoint-", "")
-    };
-    for folder in ["checkpoint-000002", "checkpoint-1", "checkpoint-best"] {
-        fs::create_dir(directory.path().join(folder))?;
-    }
-    save(2)?;
-    assert_eq!(listing(), "CURRENT LOCK 000001 000003 1 best");
-    save(2)?;
-    assert_eq!(listing(), "CURRENT LOCK 000003 000004 1 best");
-    save(1)?;
-    assert_eq!(listing(), "CURRENT LOCK 000005 1 best");
-    assert!(save(0).unwrap_err().to_string().contains("at least one"));
-    Ok(())
-}
-
-#[test]
-fn a_save_that_is_refused_leaves_the_previous() -> Outcome {
-    let (directory, run) = (saved()?, Run::usual()?);
-    let checkpoints = Checkpoints::new(directory.path()).timeout(Duration::from_millis(20));
-    let twice = checkpoints.save_local([&run.optimizers[0]; 2], &STATE).unwrap_err();
-    assert!(twice.to_string().contains("`matrix` comes twice"), "{twice}");
-    let other_save = fs::File::open(directory.path().join("LOCK"))?;
-    other_save.lock()?;
-    let meanwhile = checkpoints.save_local(&run.optimizers, &STATE).unwrap_err();
-    assert!(meanwhile.to_string().contains("another save"), "{meanwhile}");
-    resumes_like_an_unbroken_run(directory.path(), 0.0)
 }
