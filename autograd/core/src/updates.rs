@@ -38,14 +38,15 @@ impl<E: Engine> Updates<E> {
     /// Makes sure that [`update`](Self::update) will not have to wait for the network.
     ///
     /// A large tensor is sent from where it lies, which locks its storage. The first call waits
-    /// until no message borrows that of `parameter`, and from then on this worker's messages copy it.
+    /// until no message borrows that of `parameter`, and from then on
+    /// [messages copy it](Engine::stop_lending).
     /// Dropping the future gives up the wait.
     pub async fn prepare(&self, parameter: &Parameter<E>) -> Result<()> {
         if self.update_log.is_prepared(parameter) {
             return Ok(());
         }
         let returned = async {
-            while E::is_lent(parameter.tensor()) {
+            while !E::stop_lending(parameter.tensor()) {
                 self.worker.sleep(LENDING_PAUSE).await;
             }
         };

@@ -1,11 +1,12 @@
 //! candle as an [`Engine`].
 //!
 //! Each file uses only those before it: [`types`], [`gradient`], [`stack`], [`description`],
-//! [`backward`], [`wire`].
+//! [`backward`], [`lending`], [`wire`].
 
 mod backward;
 pub(crate) mod description;
 mod gradient;
+mod lending;
 mod stack;
 mod types;
 mod wire;
@@ -87,11 +88,15 @@ impl Engine for Candle {
     }
 
     fn storage(parameter: &Tensor) -> Option<StorageId> {
-        Some(wire::storage_id(&parameter.storage_and_layout().0))
+        crate::float::on_cpu(&parameter.storage_and_layout().0).ok().map(lending::storage_id)
     }
 
     fn is_lent(parameter: &Tensor) -> bool {
         let lock = candle_core::StorageRef::rwlock(&parameter.storage_and_layout().0);
         lock.is_locked()
+    }
+
+    fn stop_lending(parameter: &Tensor) -> bool {
+        lending::stop_lending(parameter)
     }
 }

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor, Var, bail};
+use gradwire_autograd_core::Engine;
 
-use crate::engine::{Gradient, Parameter, deposit};
+use crate::engine::{Candle, Gradient, Parameter, deposit};
 
 // Whether a weight's first gradient is due.
 const UNUSED: u8 = 0;
@@ -41,6 +42,8 @@ impl Weight {
         }
         let parameter = Parameter::new(Var::from_tensor(values)?.into_inner());
         let parameter = parameter.map_err(candle_core::Error::msg)?;
+        // It fails only for an adopted variable that is in use. Its optimizer then asks again.
+        Candle::stop_lending(parameter.tensor());
         // Batch norm asks for its statistics as it does for weights, but they never get gradients.
         let is_statistic = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
         let usage = AtomicU8::new(if is_statistic { SETTLED } else { UNUSED });

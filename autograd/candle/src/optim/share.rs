@@ -5,7 +5,7 @@
 //! takes the parameter's (in `Saved::with`) before the storage's.
 
 use candle_core::{CpuStorage, Tensor, WithDType};
-use gradwire_autograd_core::{ContextId, Updates};
+use gradwire_autograd_core::{ContextId, Engine, Updates};
 use gradwire_core::{Error, ErrorKind, Failure, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
@@ -54,7 +54,9 @@ impl Access<'_> {
         change: impl FnOnce(&Tensor) -> Result<()>,
     ) -> Result<()> {
         match self {
-            Self::Local => change(weight.tensor()),
+            Self::Local => {
+                change(weight.tensor()).map(|()| _ = Candle::stop_lending(weight.tensor()))
+            }
             Self::Owner(updates, by) => updates.update(weight.parameter(), by, change)?,
         }
     }

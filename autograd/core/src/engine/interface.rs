@@ -84,6 +84,14 @@ pub trait Engine: Sized + Send + Sync + 'static {
         let _ = parameter;
         false
     }
+
+    /// Has every message copy the storage of `parameter` from now on, if the engine can arrange that,
+    /// and says whether none borrows it any more. It must not wait: it is asked again.
+    ///
+    /// Without it, only the calls and replies of the worker that updates `parameter` copy it.
+    fn stop_lending(parameter: &Self::Tensor) -> bool {
+        !Self::is_lent(parameter)
+    }
 }
 
 /// Identifies a tensor within its process.

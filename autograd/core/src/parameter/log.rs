@@ -5,7 +5,9 @@
 //! 1. `UpdateLog::turn`, which is async and held for a whole step.
 //! 2. A parameter's `saved_copy`: written during its update, read while a `Saved` shows its weights.
 //!    The engine's own locks on the tensor come under it.
-//! 3. `UpdateLog::tracked`, held briefly. Only `Engine::id` and `Engine::storage` run under it.
+//! 3. `UpdateLog::tracked`, held briefly.
+//!
+//! None of the engine's methods runs under the last two.
 
 use std::any::Any;
 use std::sync::atomic::AtomicU64;
@@ -15,7 +17,7 @@ use std::sync::{Arc, Weak};
 use futures_util::lock::{Mutex as AsyncMutex, OwnedMutexGuard};
 use gradwire_core::{Buffer, Error, ErrorKind, Message, Result};
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::versioned::Parameter;
 use crate::engine::{Engine, Outgoing, StorageId, TensorId};
@@ -42,14 +44,14 @@ pub(crate) struct UpdateLog {
 #[derive(Default)]
 struct Tracked {
     entries: FxHashMap<TensorId, Entry>,
-    storages: FxHashSet<StorageId>,
+    /// Which of them has each storage. Another tensor may get the address once that has been dropped.
+    storages: FxHashMap<StorageId, TensorId>,
     /// At this many entries, those of parameters that have been dropped are removed.
     prune_at: usize,
 }
 
 struct Entry {
     parameter: Weak<dyn Any + Send + Sync>,
-    storage: Option<StorageId>,
     /// Whether the messages that borrowed its storage have all given it back.
     prepared: bool,
     /// When the latest update ended; `Moment::MAX` until it has.
@@ -72,17 +74,15 @@ impl Tracked {
     fn entry<E: Engine>(&mut self, parameter: &Parameter<E>) -> &mut Entry {
         if self.entries.len() >= self.prune_at {
             self.entries.retain(|_, entry| entry.parameter.strong_count() > 0);
-            self.storages = self.entries.values().filter_map(|entry| entry.storage).collect();
+            self.storages.retain(|_, id| self.entries.contains_key(id));
             self.prune_at = 2 * self.entries.len() + 16;
         }
         let handle = Arc::downgrade(&parameter.0);
         let entry = self.entries.entry(parameter.id()).or_insert_with(|| {
-            let storage = E::storage(parameter.tensor());
-            self.storages.extend(storage);
+            self.storages.extend(parameter.0.storage.map(|storage| (storage, parameter.id())));
             let parameter = handle.clone();
             Entry {
                 parameter,
-                storage,
                 prepared: false,
                 latest: Moment(0),
                 latest_by: None,
@@ -91,6 +91,11 @@ impl Tracked {
         });
         entry.parameter = handle;
         entry
+    }
+
+    fn has_storage(&self, storage: StorageId) -> bool {
+        let entry = self.storages.get(&storage).and_then(|id| self.entries.get(id));
+        entry.is_some_and(|entry| entry.parameter.strong_count() > 0)
     }
 }
 
@@ -128,19 +133,17 @@ impl UpdateLog {
                 tracked.entry(self.1).latest = Moment(self.0.clock.fetch_add(1, SeqCst) + 1);
             }
         }
-        let mut saved_copy = parameter.0.saved_copy.write();
-        let mut underway = None;
-        if !parameter.0.lock_free.load(SeqCst) {
-            if Arc::strong_count(&saved_copy) > 1 {
-                let copy = E::copy(parameter.tensor())?;
-                std::mem::take(&mut *saved_copy).get_or_init(|| copy);
-            }
+        let is_lock_free = parameter.0.lock_free.load(SeqCst);
+        let updating = if is_lock_free { parameter.lock() } else { parameter.lock_and_save()? };
+        let underway = (!is_lock_free).then(|| {
             self.tracked.lock().entry(parameter).begin(by);
-            underway = Some(Underway(self, parameter));
-        }
+            Underway(self, parameter)
+        });
         parameter.0.version.fetch_add(1, SeqCst);
         let outcome = change(parameter.tensor());
-        drop(underway);
+        drop((underway, updating));
+        // If it was not prepared, this update has waited for its loans. The next need not.
+        E::stop_lending(parameter.tensor());
         Ok(outcome)
     }
 
@@ -170,13 +173,17 @@ impl UpdateLog {
         Err(Error::new(ErrorKind::Stale, message))
     }
 
-    /// Replaces each buffer that locks a parameter's storage, such as a view's, by a copy.
+    /// Replaces each buffer that locks a parameter's storage, such as a view's, by a copy. That is for
+    /// an engine that has not [stopped lending](Engine::stop_lending) it.
     pub(crate) fn copy_lent_parameters<E: Engine>(&self, message: &mut Message) {
         for buffer in &mut message.buffers {
             let lent = buffer.tag::<Outgoing<E>>().and_then(|outgoing| outgoing.lent);
-            if lent.is_some_and(|storage| self.tracked.lock().storages.contains(&storage)) {
+            if lent.is_some_and(|storage| self.tracked.lock().has_storage(storage)) {
                 *buffer = Buffer::from_bytes(buffer.as_bytes().to_vec().into(), buffer.width());
             }
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

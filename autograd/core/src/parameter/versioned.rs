@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use gradwire_core::{Error, ErrorKind, Result};
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockWriteGuard};
 
-use crate::engine::{Engine, Role, TensorId};
+use crate::engine::{Engine, Role, StorageId, TensorId};
 
 /// A trainable tensor with a version. Clones share it.
 ///
@@ -35,10 +35,19 @@ pub struct Parameter<E: Engine>(pub(super) Arc<Versioned<E>>);
 
 pub(super) struct Versioned<E: Engine> {
     tensor: E::Tensor,
+    /// These two are asked once, so that the engine need not be under a lock.
+    id: TensorId,
+    pub(super) storage: Option<StorageId>,
     pub(super) version: AtomicU64,
     pub(super) lock_free: AtomicBool,
     /// Written while the tensor is. It gets a copy of this version, if a `Saved` outlives that.
     pub(super) saved_copy: RwLock<Arc<OnceLock<E::Tensor>>>,
+}
+
+/// Keeps others from reading a parameter. The lock is released before the earlier version is dropped.
+pub(super) struct Updating<'a, E: Engine> {
+    _lock: RwLockWriteGuard<'a, Arc<OnceLock<E::Tensor>>>,
+    _earlier: Option<Arc<OnceLock<E::Tensor>>>,
 }
 
 impl<E: Engine> Parameter<E> {
@@ -48,13 +57,14 @@ impl<E: Engine> Parameter<E> {
             let message = "a parameter must be a variable, not a constant or a computed tensor";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        let (version, lock_free) = Default::default();
-        Ok(Self(Arc::new(Versioned { tensor, version, lock_free, saved_copy: RwLock::default() })))
+        let (id, storage) = (E::id(&tensor), E::storage(&tensor));
+        let (version, lock_free, saved_copy) = Default::default();
+        Ok(Self(Arc::new(Versioned { tensor, id, storage, version, lock_free, saved_copy })))
     }
 
     /// The id under which contexts store its gradient.
     pub fn id(&self) -> TensorId {
-        E::id(&self.0.tensor)
+        self.0.id
     }
 
     /// The variable itself.
@@ -78,6 +88,34 @@ impl<E: Engine> Parameter<E> {
     /// while this is held.
     pub fn save(&self) -> Saved<E> {
         Saved { parameter: self.clone(), saved_copy: self.0.saved_copy.read_recursive().clone() }
+    }
+
+    /// Takes the lock for an update, once the `Saved`s of this version have their copy.
+    ///
+    /// The engine makes and drops the copy outside the lock. Should another worker's update come in
+    /// between, the version tells.
+    pub(super) fn lock_and_save(&self) -> Result<Updating<'_, E>> {
+        let mut copied = None;
+        loop {
+            let mut saved_copy = self.0.saved_copy.write();
+            let version = self.version();
+            if Arc::strong_count(&saved_copy) == 1 {
+                let unused = copied.map(|(_, copy)| Arc::new(OnceLock::from(copy)));
+                return Ok(Updating { _lock: saved_copy, _earlier: unused });
+            }
+            if let Some((_, copy)) = copied.take_if(|(copied, _)| *copied == version) {
+                let earlier = std::mem::take(&mut *saved_copy);
+                earlier.get_or_init(|| copy);
+                return Ok(Updating { _lock: saved_copy, _earlier: Some(earlier) });
+            }
+            drop(saved_copy);
+            copied = Some((version, E::copy(self.tensor())?));
+        }
+    }
+
+    /// Takes the lock for an update that the `Saved`s are to see.
+    pub(super) fn lock(&self) -> Updating<'_, E> {
+        Updating { _lock: self.0.saved_copy.write(), _earlier: None }
     }
 }
 

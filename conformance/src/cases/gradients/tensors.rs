@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::thread;
 
 use futures_util::FutureExt;
-use gradwire_autograd::candle::candle_core::{DType, Device, Storage, Tensor, Var};
+use gradwire_autograd::candle::candle_core::{DType, Device, Storage, StorageRef, Tensor, Var};
 use gradwire_autograd::candle::{self, Candle, OPERATOR, Operator, Parameter, WorkerExt};
+use gradwire_autograd::nn::Weight;
+use gradwire_autograd::optim::{LocalOptimizer, Sgd};
 use gradwire_autograd::{Engine, Updates};
 use gradwire_core::wire::{self, Packed};
 use gradwire_core::{
@@ -25,6 +28,8 @@ pub(super) fn cases() -> Vec<Case> {
             case!(views_send_only_their_own_elements, "CALL-8"),
             case!(large_tensors_are_not_copied, "CALL-8").needs_transport(),
             case!(updates_never_wait_for_the_network, "CALL-8"),
+            case!(a_step_between_two_views_of_a_weight, "CALL-8").once(),
+            case!(a_write_between_two_lent_views, "CALL-8").once(),
             case!(operators_in_every_form, "CALL-10"),
             case!(operators_take_part_in_gradients, "CALL-10", "GRAD-11"),
             case!(operator_mistakes_have_their_own_errors, "CALL-10"),
@@ -242,6 +247,57 @@ async fn updates_never_wait_for_the_network(rig: &Rig) -> Outcome {
     assert_eq!(contents(&in_flight.await?)?, before);
     assert_eq!((saved.with(contents)?, parameter.version()), (before, 1));
     Ok(())
+}
+
+/// Runs a closure in the middle of encoding.
+#[derive(Deserialize)]
+struct Meanwhile(#[serde(skip)] Mutex<Option<Box<dyn FnOnce() + Send>>>, ());
+
+impl Serialize for Meanwhile {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.lock().take().into_iter().for_each(|work| work());
+        [()].serialize(serializer)
+    }
+}
+
+/// Packs the two rows of `matrix`, and calls `work` in between.
+fn pack_rows(matrix: &Tensor, work: impl FnOnce() + Send + 'static) -> Outcome<Packed> {
+    let meanwhile = Meanwhile(Mutex::new(Some(Box::new(work))), ());
+    Ok(Packed::new(&(matrix.get(0)?, meanwhile, matrix.get(1)?))?)
+}
+
+fn sums_of_rows(packed: Packed) -> Outcome<[f32; 2]> {
+    let (first, _, second): (Tensor, Meanwhile, Tensor) = packed.unpack()?;
+    Ok([first.sum_all()?.to_scalar()?, second.sum_all()?.to_scalar()?])
+}
+
+async fn a_step_between_two_views_of_a_weight(_: &Rig) -> Outcome {
+    let weight = Weight::new("w", &Tensor::ones((2, 4096), DType::F32, CPU)?)?;
+    let mut optimizer = LocalOptimizer::new([weight.clone()], Sgd::new(0.5))?;
+    let (variable, gradients) = (weight.tensor().clone(), weight.tensor().sum_all()?.backward()?);
+    let packed = pack_rows(weight.tensor(), move || {
+        assert!(!Candle::is_lent(&variable), "the first view has locked the weight");
+        optimizer.step(&gradients).expect("the step succeeds");
+    })?;
+    assert_eq!(sums_of_rows(packed)?, [4096.0, 2048.0]);
+    Ok(())
+}
+
+/// A bare variable is no weight, so its views are lent and `Var::set` waits for them.
+async fn a_write_between_two_lent_views(_: &Rig) -> Outcome {
+    let variable = Var::ones((2, 4096), DType::F32, CPU)?;
+    let (view, zeros) = (variable.detach(), variable.zeros_like()?);
+    let (send_writer, writer) = std::sync::mpsc::channel();
+    let packed = pack_rows(&view.clone(), move || {
+        let lock = StorageRef::rwlock(&view.storage_and_layout().0);
+        assert!(lock.is_locked(), "the first view was copied");
+        send_writer.send(thread::spawn(move || variable.set(&zeros))).expect("the case listens");
+        while !lock.is_locked_exclusive() {
+            thread::yield_now();
+        }
+    })?;
+    assert_eq!(sums_of_rows(packed)?, [4096.0; 2]);
+    Ok(writer.recv()?.join().map_err(|_| "the writer panicked")??)
 }
 
 async fn operators_in_every_form(rig: &Rig) -> Outcome {

@@ -5,18 +5,21 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{Either, select};
-use gradwire_autograd::candle::WorkerExt;
+use gradwire_autograd::Engine;
 use gradwire_autograd::candle::candle_core::{self, DType, Device, Tensor};
+use gradwire_autograd::candle::{Candle, WorkerExt};
 use gradwire_autograd::nn::{Linear, Model, RemoteModule};
 use gradwire_autograd::optim::{
     self, Adam, DistributedOptimizer, Float, Rule, Schedule, Sgd, Update,
 };
+use gradwire_core::wire::Packed;
 use gradwire_core::{ErrorKind, Failure, RemoteFn, block_on, join_all};
 use serde::{Deserialize, Serialize};
 
 use super::team::{Placed, Team, matrix, references, scaling, vector};
-use crate::harness::{Case, Counter, Gate, Outcome, Rig, case, fails_with, within};
+use crate::harness::{Case, Counter, Fault, Frames, Gate, Outcome, Rig, case, fails_with, within};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
@@ -27,6 +30,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_failed_step_waits_for_every_owner, "OPT-5"),
         case!(a_step_in_a_closed_context_is_refused, "OPT-6"),
         case!(steps_on_one_owner_never_overlap, "OPT-7"),
+        case!(a_step_waits_for_no_message, "OPT-2", "CALL-8").with_faults(),
     ]
 }
 
@@ -234,5 +238,41 @@ async fn steps_on_one_owner_never_overlap(rig: &Rig) -> Outcome {
     let train = |(trainer, job): (u32, _)| team.driver().call(trainer, TRAIN, job);
     join_all(trainers.into_iter().map(train)).await?;
     assert_eq!(server.values(), [-3.0 * STEPS as f64; 3]);
+    Ok(())
+}
+
+/// The second worker sends views too, although only the first knows the optimizer.
+async fn a_step_waits_for_no_message(rig: &Rig) -> Outcome {
+    const VIEW: RemoteFn<(), Tensor> = RemoteFn::new("view");
+    const FIRST: RemoteFn<Tensor, f32> = RemoteFn::new("first").control();
+    let first = |tensor: &Tensor| tensor.get(0)?.to_scalar::<f32>();
+    let model = scaling("a", &large()?)?;
+    let view = model.parameters()[0].tensor().detach();
+    let team = Team::with(rig, 2, |_, builder| {
+        let view = view.clone();
+        // The stall below keeps heartbeats back too.
+        (builder.silence_limit(Duration::from_secs(3600)))
+            .serve_blocking(VIEW, move |_, ()| Ok(view.clone()))
+            .serve(FIRST, move |_, tensor| async move { Ok(first(&tensor)?) })
+    });
+    let team = team.await?;
+    let (a, b, model) = (&team.workers[0], &team.workers[1], team.place(0, model).await?);
+
+    let stalled = rig.faults().on("b", Frames::Chunks, Fault::Stall, 1);
+    let reply = a.call("b", VIEW, ());
+    stalled.hits().reached(1).await;
+    let (call, packed) = (b.call("a", FIRST, view.clone()), Packed::new(&view)?);
+    let mut gather = Box::pin(a.all_gather(view.clone(), None));
+    assert!(gather.as_mut().now_or_never().is_none());
+    assert!(!Candle::is_lent(&view), "a message has locked the weight");
+
+    let optimizer = team.optimizer(&[&model], Sgd::new(0.25)).await?;
+    team.step(&optimizer, &[&model], &large()?).await?;
+    drop(stalled);
+    b.all_gather(view.clone(), None).await?;
+    let gathered = gather.await?;
+    let before = [first(&reply.await?)?, call.await?, first(&packed.unpack()?)?];
+    assert_eq!(before, [1.0; 3]);
+    assert_eq!([first(&gathered["a"])?, first(&gathered["b"])?], [1.0, 0.75]);
     Ok(())
 }
