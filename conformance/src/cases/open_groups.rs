@@ -18,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(open_changes_are_seen_in_one_order, "GROUP-11"),
             case!(open_and_fixed_do_not_mix, "GROUP-12"),
             case!(open_member_dies_and_returns, "GROUP-19").with_process(probed_process),
+            case!(open_member_freezes_and_is_replaced, "GROUP-19").with_process(probed_process),
         ],
     )
 }
@@ -138,4 +139,24 @@ async fn open_member_dies_and_returns(rig: &Rig) -> Outcome {
     fails_with(reference.fetch().await, ErrorKind::Stale, &["`c`"]);
     fails_with(b.call("c", READ, reference).await, ErrorKind::Stale, &["`c`"]);
     eventually("the predecessor is known to be gone", || b.is_gone(&first)).await
+}
+
+/// The successor hears of this death only after it has joined.
+async fn open_member_freezes_and_is_replaced(rig: &Rig) -> Outcome {
+    let seats = rig.seats::<3>().map(Seat::open);
+    let a = rig.join(&seats[0], |builder| builder.silence_limit(SILENCE)).await?;
+    let b = enter(rig, &seats[1]).await?;
+    let mut events = b.events();
+    let process = rig.process(&seats[2])?;
+    assert!(matches!(events.next().await, Some(GroupEvent::Joined(_))));
+    let reference = b.remote("c", MAKE, 1)?;
+    reference.created().await?;
+
+    process.freeze();
+    let _successor = enter(rig, &seats[2]).await?;
+    // Changes take turns, so by the end of this one every member has been told of the death.
+    let _d = enter(rig, &Seat { rank: 3, ..seats[2].clone() }).await?;
+    assert_eq!(names(&a), "abcd");
+    fails_with(b.call("c", READ, reference).await, ErrorKind::Stale, &["`c`"]);
+    Ok(())
 }

@@ -14,8 +14,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 type Source = Box<dyn std::error::Error + Send + Sync>;
 
-/// Longer texts are cut before they travel, so that a failure always fits in one frame.
+/// What a handler fails with is cut to this, so that a failure always fits in one frame.
 const MAX_TEXT_BYTES: usize = 16 << 10;
+/// How much travels of what is put before that. It is the latest, and the root cause always follows.
+const MAX_CONTEXT_BYTES: usize = 4 << 10;
+/// Stands for what has been cut from a text.
+const GAP: &str = " … ";
+/// How many of a foreign error's sources are quoted, besides the last.
+const SOURCES_QUOTED: usize = 16;
+/// A longer chain of sources is taken for a circle.
+const MAX_SOURCES: usize = 1 << 16;
 
 /// What went wrong, coarsely enough to act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -39,8 +47,9 @@ pub enum ErrorKind {
     Connection,
     /// A peer would not have this worker: the key, the group or the protocol version differs.
     Refused,
-    /// A queue is full, and the call may be made again later. Its function did not run, unless the
-    /// error is that of a nested call: [`Error::may_have_run`] tells.
+    /// A queue is full, or a worker lacks the file descriptors or the memory for a connection. The call
+    /// may be made again later. Its function did not run, unless the error is that of a nested call:
+    /// [`Error::may_have_run`] tells.
     Overloaded,
     /// A message passes one of the [`Limits`](crate::Limits).
     LimitExceeded,
@@ -158,6 +167,10 @@ impl Error {
     pub fn context(self, context: impl fmt::Display) -> Self {
         self.edit(|details| {
             details.report.message = format!("{context}: {}", details.report.message);
+            // A chain of calls on one worker would else grow without passing the cut on the wire.
+            if details.report.origin.is_some() {
+                shorten(&mut details.report.message, MAX_CONTEXT_BYTES, MAX_TEXT_BYTES);
+            }
         })
     }
 
@@ -176,6 +189,7 @@ impl Error {
                 return;
             }
             details.report.origin = Some(worker.clone());
+            shorten(&mut details.report.message, MAX_TEXT_BYTES / 2, MAX_TEXT_BYTES / 2);
             if let (Some(peer), Some(function)) = (details.peer.take(), details.function.take()) {
                 let cause = &details.report.message;
                 details.report.message = format!("its call to `{function}` on {peer}: {cause}");
@@ -246,10 +260,7 @@ impl Serialize for Error {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut report = self.0.report.clone();
         for text in [Some(&mut report.message), report.type_name.as_mut()].into_iter().flatten() {
-            if text.len() > MAX_TEXT_BYTES {
-                text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
-                text.push('…');
-            }
+            shorten(text, MAX_CONTEXT_BYTES, MAX_TEXT_BYTES);
         }
         (report, self.0.may_have_run).serialize(serializer)
     }
@@ -259,6 +270,14 @@ impl<'de> Deserialize<'de> for Error {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (report, may_have_run) = Deserialize::deserialize(deserializer)?;
         Ok(Self::from_report(report).with_may_have_run(may_have_run))
+    }
+}
+
+/// Cuts the middle out of a text of more than `head + tail` bytes, since a cause comes last.
+fn shorten(text: &mut String, head: usize, tail: usize) {
+    if text.len() > head + tail {
+        let start = text.floor_char_boundary(head - GAP.len());
+        text.replace_range(start..text.ceil_char_boundary(text.len() - tail), GAP);
     }
 }
 
@@ -295,7 +314,8 @@ impl<E: Into<Source>> From<E> for Failure {
             Err(other) => other,
         };
         let mut message = error.to_string();
-        for cause in std::iter::successors(error.source(), |cause| cause.source()).take(16) {
+        let causes = || std::iter::successors(error.source(), |cause| cause.source());
+        for cause in causes().take(SOURCES_QUOTED).chain(causes().take(MAX_SOURCES).last()) {
             let cause = cause.to_string();
             if !message.contains(&cause) {
                 message = format!("{message}: {cause}");
@@ -334,6 +354,14 @@ mod tests {
     fn a_peers_text_cannot_forge_a_line_or_steer_a_terminal() {
         let error = Error::new(ErrorKind::Failed, "one\nERROR \"two\"\r\x1b[2J\u{202e}");
         assert_eq!(error.to_string(), "one\n    ERROR \"two\"\\r\\u{1b}[2J\\u{202e}");
+    }
+
+    #[test]
+    fn the_last_of_many_sources_is_quoted() {
+        let wrap = |cause, layer| Error::invalid(format!("layer {layer}.")).with_source(cause);
+        let chain = (0..100).fold(Error::invalid("the root"), wrap);
+        let failure = Failure::from(std::io::Error::other(chain)).into_error();
+        assert!(failure.message().ends_with("layer 83.: the root"), "{failure}");
     }
 
     #[test]

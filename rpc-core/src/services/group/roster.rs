@@ -64,6 +64,10 @@ pub(super) fn apply(group: &Arc<GroupState>, change: Change) {
         Change::Died(peer) if group.membership != Membership::Open => {
             watch(group, &group.peers.get_or_insert(&peer));
         }
+        // A successor may be told of its predecessor's end. Unknown here, that one is stale already.
+        Change::Died(peer) | Change::Left(peer)
+            if group.peers.known(peer.incarnation()).is_none()
+                && group.peers.named(peer.name()).is_ok() => {}
         Change::Died(peer) => {
             record_departure(group, &group.peers.get_or_insert(&peer), GroupEvent::Died)
         }
