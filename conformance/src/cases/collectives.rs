@@ -3,14 +3,21 @@
 use std::collections::BTreeMap;
 use std::thread;
 
+use futures_util::FutureExt;
 use futures_util::future::{join, join_all as all_outcomes, select_all};
-use gradwire_core::{ErrorKind, Worker, block_on, join_all};
+use gradwire_core::{ErrorKind, Limits, Worker, block_on, join_all};
 
 use super::blob::{Blob, KIB};
 use super::probe::*;
 use crate::harness::{
-    Case, Counter, Fault, Frames, Outcome, Rig, case, fails_with, family, within,
+    Case, Counter, Fault, Frames, Outcome, Rig, case, eventually, fails_with, family, within,
 };
+
+const MEET: &str = "gradwire.group.meet";
+/// How many collectives go on although their futures were dropped.
+const UNATTENDED: &str = "collectives.unattended";
+/// How many values of finished all-gathers a coordinator has.
+const VALUES_KEPT: &str = "collectives.values_kept";
 
 pub(super) fn cases() -> Vec<Case> {
     family(
@@ -22,6 +29,11 @@ pub(super) fn cases() -> Vec<Case> {
             case!(barriers_among_some, "GROUP-16"),
             case!(barriers_from_several_threads, "GROUP-17"),
             case!(collectives_outlast_broken_links, "GROUP-13", "FAULT-1").with_faults(),
+            case!(an_arrival_outlasts_many_broken_links, "GROUP-13", "FAULT-1").with_faults(),
+            case!(a_dropped_collective_still_counts, "GROUP-13", "GROUP-16"),
+            case!(dropped_collectives_are_bounded, "GROUP-16").needs_transport(),
+            case!(gathered_values_are_freed, "GROUP-13").with_faults(),
+            case!(an_unsendable_value_fails_the_gather_for_all, "GROUP-13", "CALL-15"),
         ],
     )
 }
@@ -116,7 +128,6 @@ async fn barriers_from_several_threads(rig: &Rig) -> Outcome {
 
 /// If a broken link failed a collective for one member alone, the others would wait for ever.
 async fn collectives_outlast_broken_links(rig: &Rig) -> Outcome {
-    const MEET: &str = "gradwire.group.meet";
     const PROBE: &str = "gradwire.group.probe";
     let workers = rig.workers::<3>(|builder| builder).await?;
     let losses = [
@@ -136,5 +147,95 @@ async fn collectives_outlast_broken_links(rig: &Rig) -> Outcome {
         join_all(members).await?;
         assert_eq!(lost.hits().get(), 3);
     }
+    Ok(())
+}
+
+async fn an_arrival_outlasts_many_broken_links(rig: &Rig) -> Outcome {
+    let workers = rig.workers::<2>(|builder| builder).await?;
+    let lost = rig.faults().on_request("b", MEET, Fault::Break, 18);
+    let all = join_all(workers.iter().map(|worker| worker.all_gather(1, None))).await?;
+    assert_eq!((all[0].len(), all[1].len(), lost.hits().get()), (2, 2, 18));
+    Ok(())
+}
+
+async fn a_dropped_collective_still_counts(rig: &Rig) -> Outcome {
+    let [a, b, c] = rig.workers(|builder| builder).await?;
+    // These two have no link yet, so the arrival cannot have left when its future is dropped.
+    let both = [b.info().clone(), c.info().clone()];
+    assert!(c.barrier_among(&both, None).now_or_never().is_none());
+    b.barrier_among(&both, None).await?;
+
+    // Nor can one that is larger than a transport's buffers.
+    let value = |seed| Blob::new(8192 * KIB, seed);
+    assert!(c.all_gather(value(2), None).now_or_never().is_none());
+    let all = join_all([a.all_gather(value(0), None), b.all_gather(value(1), None)]).await?;
+    assert!(all.iter().all(|all| all["c"] == value(2)));
+
+    for (dropper, others) in [(&a, [&b, &c]), (&c, [&a, &b])] {
+        assert!(dropper.sync(None).now_or_never().is_none());
+        sync_all(&others).await?;
+    }
+    Ok(())
+}
+
+async fn dropped_collectives_are_bounded(rig: &Rig) -> Outcome {
+    const MOST: usize = 1024;
+    let mut limits = Limits::default();
+    limits.queue_bytes = 1024 * KIB;
+    let [a, b] = rig.workers(|builder| builder.limits(limits)).await?;
+    let large = || Blob::new(600 * KIB, 0);
+    for _ in 0..2 {
+        assert!(b.all_gather(large(), None).now_or_never().is_none());
+    }
+    let refused = b.all_gather(large(), None).now_or_never().ok_or("a third has begun")?;
+    fails_with(refused, ErrorKind::Overloaded, &["dropped"]);
+    for _ in 0..2 {
+        a.all_gather(large(), None).await?;
+    }
+    eventually("the all-gathers have ended", || count(&b, UNATTENDED) == 0).await?;
+
+    (0..MOST).for_each(|_| assert!(b.barrier(None).now_or_never().is_none()));
+    let refused = b.barrier(None).now_or_never().ok_or("one too many has begun")?;
+    fails_with(refused, ErrorKind::Overloaded, &["dropped"]);
+    assert_eq!(count(&b, UNATTENDED), MOST as u64);
+    join_all((0..MOST).map(|_| a.barrier(None))).await?;
+    eventually("the barriers have ended", || count(&b, UNATTENDED) == 0).await?;
+
+    // What was refused did not count, so the rounds still agree.
+    let all = join_all([a.all_gather(1, None), b.all_gather(2, None)]).await?;
+    assert!(all.iter().all(|all| all.values().eq(&[1, 2])));
+    Ok(())
+}
+
+async fn gathered_values_are_freed(rig: &Rig) -> Outcome {
+    let workers @ [a, b, c] = &rig.workers(|builder| builder).await?;
+    // An older round that is still awaited must not keep the later ones.
+    let both = [b.info().clone(), c.info().clone()];
+    assert!(c.barrier_among(&both, None).now_or_never().is_none());
+
+    let lost = rig.faults().on("a", Frames::RepliesTo(MEET), Fault::Break, 1);
+    let receipt = rig.faults().on_request("c", "gradwire.group.received", Fault::Hold, 1);
+    join_all(workers.iter().map(|worker| worker.all_gather(7, None))).await?;
+    receipt.hits().reached(1).await;
+    assert_eq!((lost.hits().get(), count(a, VALUES_KEPT)), (1, 3));
+    drop(receipt);
+    eventually("the coordinator has freed the values", || count(a, VALUES_KEPT) == 0).await?;
+    Ok(b.barrier_among(&both, None).await?)
+}
+
+async fn an_unsendable_value_fails_the_gather_for_all(rig: &Rig) -> Outcome {
+    let mut limits = Limits::default();
+    limits.message_bytes = 64 * KIB;
+    let [a, b] = rig.workers(|builder| builder.limits(limits)).await?;
+    let (ours, theirs) = join(a.all_gather(None, None), b.all_gather(Some(b.share(1)), None)).await;
+    for outcome in [ours, theirs] {
+        fails_with(outcome, ErrorKind::Encode, &["`b`", "a reference"]);
+    }
+    let gather = async |worker: &Worker, size| worker.all_gather(Blob::new(size, 0), None).await;
+    let (ours, theirs) = join(gather(&a, KIB), gather(&b, 128 * KIB)).await;
+    for outcome in [ours, theirs] {
+        fails_with(outcome, ErrorKind::LimitExceeded, &["`b`", "message_bytes"]);
+    }
+    assert_eq!(join_all([gather(&a, KIB), gather(&b, KIB)]).await?[0].len(), 2);
     Ok(())
 }

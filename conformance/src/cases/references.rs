@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use gradwire_core::{Builder, Destination, ErrorKind, Limits, RRef, RemoteFn, Worker, join_all};
 
 use super::probe::*;
-use crate::harness::{Case, Outcome, Rig, case, fails_with, family};
+use crate::harness::{Case, Fault, Frames, Outcome, Rig, case, fails_with, family};
 
 pub(super) fn cases() -> Vec<Case> {
     family(
@@ -29,6 +29,9 @@ pub(super) fn cases() -> Vec<Case> {
             case!(wrong_type_names_both_types, "REF-25"),
             case!(cannot_be_saved, "REF-26"),
             case!(identities_are_unique, "REF-27"),
+            case!(root_cause_survives_a_long_chain, "REF-17"),
+            case!(release_outlasts_many_broken_links, "FAULT-4").with_faults(),
+            case!(passer_outlasts_many_broken_links, "FAULT-3").with_faults(),
         ],
     )
 }
@@ -292,5 +295,66 @@ async fn identities_are_unique(rig: &Rig) -> Outcome {
     assert!(copies.iter().all(|copy| format!("{copy:?}").contains(&copy.id().to_string())));
     let printed = HashSet::<_>::from_iter(copies.iter().map(|copy| format!("{copy:?}")));
     assert_eq!(printed.len(), copies.len());
+    Ok(())
+}
+
+async fn root_cause_survives_a_long_chain(rig: &Rig) -> Outcome {
+    const ROOT: RemoteFn<(), u64> = RemoteFn::new("root");
+    const NEXT: RemoteFn<RRef<u64>, u64> = RemoteFn::new("next");
+    let probe = Probe::default();
+    let [a, _b, _c] =
+        (rig.workers(|builder| {
+            (builder.serve(NEXT, |_, earlier| async move { Ok(earlier.fetch().await?) }))
+                .serve_with(ROOT, &probe, |probe, _, ()| async move {
+                    probe.gate.opened().await;
+                    Err(format!("no such shard{}last words", "·".repeat(50_000)).into())
+                })
+        }))
+        .await?;
+    let mut last = a.remote("b", ROOT, ())?;
+    for link in 0..rig.size(100, 1000) {
+        last = a.remote(1 + link % 2, NEXT, last)?;
+    }
+    probe.gate.open();
+    let words = ["no such shard", "last words", &format!("reference {} failed", last.id())];
+    let error = fails_with(last.created().await, ErrorKind::Failed, &words);
+    assert!(error.message().len() < 21 << 10, "{} bytes", error.message().len());
+    Ok(())
+}
+
+async fn release_outlasts_many_broken_links(rig: &Rig) -> Outcome {
+    let (probe, [a, b]) = probed(rig).await?;
+    let lost = rig.faults().on_request("a", "gradwire.ref.release", Fault::Break, 18);
+    a.remote("b", MAKE, 7)?.created().await?;
+    sync_all(&[&a, &b]).await?;
+    assert_eq!((lost.hits().get(), probe.freed.get()), (18, 1));
+    Ok(())
+}
+
+/// If the passer stopped asking, it would free the value while the new holder's claim is on its way.
+async fn passer_outlasts_many_broken_links(rig: &Rig) -> Outcome {
+    const ORDER: RemoteFn<u64, RRef<Tracked>> = RemoteFn::new("order");
+    let (probe, [a, b, c]) = probed_with(rig, |builder| {
+        builder.serve(ORDER, |cx, value| async move { Ok(cx.worker().remote("c", MAKE, value)?) })
+    })
+    .await?;
+    let claim = rig.faults().on_request("a", "gradwire.ref.claim", Fault::Hold, 1);
+    // The question must not overtake the reply, or its broken link would take that along.
+    let settled = Frames::Requests("gradwire.ref.settled");
+    let first_question = rig.faults().on("b", settled, Fault::Hold, 1);
+    let reference = a.call("b", ORDER, 7).await?;
+    first_question.hits().reached(1).await;
+    let lost = rig.faults().on("b", settled, Fault::Break, 18);
+    let _cut = rig.faults().on_request("a", "who", Fault::Break, 1);
+    fails_with(a.call("b", WHO, ()).await, ErrorKind::Connection, &[]);
+    futures_util::future::select(
+        Box::pin(lost.hits().reached(18)),
+        Box::pin(probe.freed.reached(1)),
+    )
+    .await;
+    assert_eq!(probe.freed.get(), 0);
+    drop(claim);
+    sync_all(&[&a, &b, &c]).await?;
+    assert_eq!(reference.fetch().await?.value, 7);
     Ok(())
 }

@@ -59,8 +59,9 @@ impl Worker {
         self.node.references.create(to.target(), function, &arguments)
     }
 
-    /// Calls an idempotent [control](RemoteFn::control) function, and again, a bounded number of times
-    /// with growing pauses, if the link breaks. It has no timeout, and no gradient context or trace.
+    /// Calls an idempotent [control](RemoteFn::control) function, and again with growing pauses
+    /// whenever the link breaks, until `to` answers or is gone. It has no timeout, and no gradient
+    /// context or trace.
     ///
     /// Dropping the future cancels the call, and makes no more attempts.
     pub fn deliver<A: Send + 'static, R: Send + 'static>(

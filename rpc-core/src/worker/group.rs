@@ -18,6 +18,10 @@ use crate::services::wire::Wire;
 /// The members of a barrier, an all-gather or a `sync` must each enter the same number of them. One
 /// fails for all of them when the first timeout ends, or when one of them is gone, and the error says
 /// who is missing.
+///
+/// One counts as entered from the first poll of its future, and goes on if that is dropped. While
+/// 1,024 such wait for other members, or their values fill [`queue_bytes`](crate::Limits::queue_bytes),
+/// a further one fails as [overloaded](crate::ErrorKind::Overloaded) and does not count.
 impl Worker {
     /// Describes this worker.
     pub fn info(&self) -> &WorkerInfo {
@@ -75,7 +79,8 @@ impl Worker {
 
     /// Contributes `value`, and gives every member's, by name.
     ///
-    /// The value may hold tensors, which arrive as constants, but no references.
+    /// The value may hold tensors, which arrive as constants, but no references. If one member's
+    /// cannot be sent, all get the error.
     ///
     /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn all_gather<T: Wire<M>, M>(

@@ -75,6 +75,10 @@ impl Calls {
         *self.default_timeout.write() = timeout;
     }
 
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
     pub(crate) fn registry(&self) -> &Registry {
         &self.registry
     }

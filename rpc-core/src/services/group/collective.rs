@@ -2,14 +2,18 @@
 //! hands a value to the lowest-ranked of them, and gets all the values back.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::select;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::tickets::{Answers, Ticket, Tickets};
-use super::{GroupState, roster};
+pub(crate) use super::coordinator::Purpose;
+use super::coordinator::{Coordinator, RoundId};
+use super::tickets::{Ticket, Tickets};
+use super::unattended::{Attended, Unattended};
+use super::{GroupState, roster, spawn_quietly};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
@@ -21,62 +25,51 @@ use crate::services::wire::{Packed, Wire};
 
 /// How long past its timeout a participant waits for the coordinator to say who is missing.
 const VERDICT_GRACE: Duration = Duration::from_secs(2);
-/// How many failed rounds are kept to tell their latecomers.
-const FAILED_ROUNDS_KEPT: usize = 1024;
 
-const MEET: RemoteFn<(RoundId, Ticket, Option<Duration>, Packed), Vec<Packed>> =
-    RemoteFn::new("gradwire.group.meet").quiet();
+/// The round, the ticket, the time left, and the value or why it cannot be sent.
+type Arrival = (RoundId, Ticket, Option<Duration>, Result<Packed>);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Purpose {
-    Barrier,
-    AllGather,
-    Sync,
-    Shutdown,
-}
-
-/// Every member counts the rounds of each purpose and set, so their numbers agree.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct RoundId {
-    number: u64,
-    step: u8,
-    purpose: Purpose,
-    members: Vec<Incarnation>,
-}
-
-type Outcome = Arc<Latch<Result<Vec<Packed>>>>;
-
-#[derive(Default)]
-struct Round {
-    arrived: BTreeMap<Incarnation, Option<Packed>>,
-    outcome: Outcome,
-}
+const MEET: RemoteFn<Arrival, Vec<Packed>> = RemoteFn::new("gradwire.group.meet").quiet();
+/// Lets the coordinator free the values of an all-gather.
+const RECEIVED: RemoteFn<Ticket, ()> = RemoteFn::new("gradwire.group.received").quiet();
 
 #[derive(Default)]
 pub(super) struct Collectives {
     begun: Mutex<BTreeMap<(Purpose, Vec<Incarnation>), u64>>,
     tickets: Tickets,
-    coordinated: Mutex<Coordinated>,
+    unattended: Arc<Unattended>,
+    pub(super) coordinator: Coordinator,
 }
 
-#[derive(Default)]
-struct Coordinated {
-    rounds: BTreeMap<RoundId, Round>,
-    answers: BTreeMap<Incarnation, Answers<Outcome>>,
-    closed: Option<Error>,
+impl Collectives {
+    /// Forgets the count of rounds of each set that has `former` in it.
+    pub(super) fn forget(&self, former: Incarnation) {
+        self.begun.lock().retain(|(_, members), _| !members.contains(&former));
+    }
+}
+
+impl GroupState {
+    pub(crate) fn counts(&self) -> [(&'static str, u64); 2] {
+        [
+            ("collectives.unattended", self.collectives.unattended.count() as u64),
+            ("collectives.values_kept", self.collectives.coordinator.values_kept() as u64),
+        ]
+    }
 }
 
 /// This worker's part in one round, which may have several steps.
-pub(crate) struct Meeting<'a> {
-    group: &'a Arc<GroupState>,
+pub(crate) struct Meeting {
+    pub(super) group: Arc<GroupState>,
     pub(super) members: Vec<Arc<PeerState>>,
     round: RoundId,
     pub(super) deadline: Option<Instant>,
+    /// Set if the coordinator lives, but no connection to it can be made for now.
+    shortage: Arc<Latch<Error>>,
 }
 
-impl<'a> Meeting<'a> {
+impl Meeting {
     pub(crate) fn begin(
-        group: &'a Arc<GroupState>,
+        group: &Arc<GroupState>,
         purpose: Purpose,
         mut members: Vec<Arc<PeerState>>,
         deadline: Option<Instant>,
@@ -90,16 +83,51 @@ impl<'a> Meeting<'a> {
                 group.info
             )));
         }
+        if purpose != Purpose::Shutdown {
+            group.collectives.unattended.check_room(group.calls.limits())?;
+        }
         let ids: Vec<_> = members.iter().map(|member| member.info.incarnation()).collect();
         let mut begun = group.collectives.begun.lock();
         let number = begun.entry((purpose, ids.clone())).or_default();
         *number += 1;
-        Ok(Self {
-            group,
-            members,
-            round: RoundId { number: *number, step: 0, purpose, members: ids },
-            deadline,
-        })
+        let round = RoundId { number: *number, step: 0, purpose, members: ids };
+        Ok(Self { group: group.clone(), members, round, deadline, shortage: Arc::default() })
+    }
+
+    /// A round of one step: contributes `value`, and gives everyone's, by rank.
+    pub(crate) async fn exchange<T: Wire<M>, M>(self, value: T) -> Result<Vec<(WorkerInfo, T)>> {
+        let packed = Packed::new(&value);
+        drop(value);
+        let members: Vec<_> = self.members.iter().map(|member| member.info.clone()).collect();
+        let size = packed.as_ref().map_or(0, Packed::size);
+        let values = self.attend(size, |mut meeting| async move { meeting.step(packed).await });
+        let values = members.into_iter().zip(values.await?);
+        values.map(|(member, value)| Ok((member, value.unpack()?))).collect()
+    }
+
+    /// Waits for `steps`, which keep `size` bytes. The other members wait for them too, so they go on
+    /// however this wait ends.
+    pub(super) async fn attend<T: 'static, F>(
+        self,
+        size: usize,
+        steps: impl FnOnce(Self) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let (group, shortage) = (self.group.clone(), self.shortage.clone());
+        let (coordinator, now) = (self.coordinator().clone(), group.runtime().now());
+        let cut_off = self.deadline.map(|deadline| deadline.max(now) + VERDICT_GRACE);
+        let (tasks, unattended) = (&*group.tasks, &group.collectives.unattended);
+        let steps = Attended { tasks, unattended, size, work: Some(Box::pin(steps(self))) };
+        let short = pin!(async {
+            Err(shortage.wait().await.clone().context("this arrival counts, but cannot leave yet"))
+        });
+        let Some(first) = until(group.runtime(), cut_off, select(steps, short)).await else {
+            let message = format!("timed out waiting for {coordinator}");
+            return Err(Error::new(ErrorKind::Timeout, message));
+        };
+        first.factor_first().0
     }
 
     pub(super) fn coordinator(&self) -> &WorkerInfo {
@@ -109,30 +137,44 @@ impl<'a> Meeting<'a> {
     /// On the coordinator, waits until the next step has failed without it, as when another's timeout ends.
     pub(super) async fn next_step_fails(&self) {
         let next = RoundId { step: self.round.step + 1, ..self.round.clone() };
-        let collectives = &self.group.collectives;
-        let outcome =
-            collectives.coordinated.lock().rounds.entry(next).or_default().outcome.clone();
-        outcome.wait().await;
+        self.group.collectives.coordinator.failure_of(next).await;
     }
 
     /// Takes the next step: contributes `value`, and gives everyone's, by rank.
-    pub(crate) async fn exchange<T: Wire<M>, M>(
-        &mut self,
-        value: T,
-    ) -> Result<Vec<(WorkerInfo, T)>> {
+    pub(super) async fn step(&mut self, value: Result<Packed>) -> Result<Vec<Packed>> {
         self.round.step += 1;
+        let ticket = self.group.collectives.tickets.draw();
+        let mut values = self.arrive(&ticket.0, value).await;
+        // A value that is too large has not left, and the others must not wait for it.
+        if let Err(error) = &values
+            && error.kind() == ErrorKind::LimitExceeded
+            && !error.may_have_run()
+        {
+            values = self.arrive(&ticket.0, Err(error.clone())).await;
+        }
+        drop(ticket);
+        // Other outcomes are small, and the next arrival serves as their receipt.
+        if self.round.purpose == Purpose::AllGather {
+            let coordinator = self.coordinator().clone();
+            let receipt = self.group.collectives.tickets.receipt();
+            spawn_quietly(&self.group, |group| async move {
+                _ = group.calls.deliver(&coordinator, RECEIVED, receipt).await;
+            });
+        }
+        values
+    }
+
+    async fn arrive(&self, ticket: &Ticket, value: Result<Packed>) -> Result<Vec<Packed>> {
         let now = self.group.runtime().now();
         let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(now));
-        let (ticket, coordinator) = (self.group.collectives.tickets.draw(), self.coordinator());
-        let arguments = (self.round.clone(), ticket.0, time_left, Packed::new(&value)?);
-        drop(value);
-        let answer = self.group.calls.deliver(coordinator, MEET, arguments);
-        let cut_off = self.deadline.map(|deadline| deadline.max(now) + VERDICT_GRACE);
-        let late =
-            || Err(Error::new(ErrorKind::Timeout, format!("timed out waiting for {coordinator}")));
-        let values = until(self.group.runtime(), cut_off, answer).await.unwrap_or_else(late)?;
-        let members = self.members.iter().map(|member| member.info.clone());
-        members.zip(values).map(|(member, value)| Ok((member, value.unpack()?))).collect()
+        let arrival = (self.round.clone(), ticket.clone(), time_left, value);
+        let go_on = |error: &Error| {
+            if error.kind() == ErrorKind::Overloaded {
+                self.shortage.set(error.clone());
+            }
+            true
+        };
+        self.group.calls.deliver_while(self.coordinator(), MEET, arrival, go_on).await.outcome
     }
 }
 
@@ -147,82 +189,16 @@ pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
         let members: Vec<_> = members.collect::<Result<_>>()?;
         members.iter().for_each(|member| roster::watch(&group, member));
 
-        let collectives = &group.collectives;
-        let outcome = collectives.arrive(&id, &members, call.caller(), ticket, value)?;
+        let coordinator = &group.collectives.coordinator;
+        let outcome = coordinator.arrive(&id, &members, call.caller(), &ticket, value)?;
         let deadline = deadline_after(group.runtime().now(), time_left);
         if until(group.runtime(), deadline, outcome.wait()).await.is_none() {
-            collectives.expire(&id, &members);
+            coordinator.expire(&id, &members);
         }
         Ok(outcome.wait().await.clone()?)
     });
-}
-
-impl Collectives {
-    fn arrive(
-        &self,
-        id: &RoundId,
-        members: &[Arc<PeerState>],
-        who: &WorkerInfo,
-        ticket: Ticket,
-        value: Packed,
-    ) -> Result<Outcome> {
-        let mut coordinated = self.coordinated.lock();
-        let earlier = coordinated.answers.get(&who.incarnation());
-        if let Some(outcome) = earlier.and_then(|answers| answers.given(ticket)) {
-            return Ok(outcome);
-        }
-        // Asked under the lock, so that `fail_all_with` either sees this round or came before it.
-        members.iter().try_for_each(|member| member.check_present())?;
-        coordinated.closed.clone().map_or(Ok(()), Err)?;
-        let round = coordinated.rounds.entry(id.clone()).or_default();
-        let outcome = round.outcome.clone();
-        round.arrived.insert(who.incarnation(), outcome.get().is_none().then_some(value));
-        if id.members.iter().all(|member| round.arrived.contains_key(member)) {
-            outcome.set(Ok(id
-                .members
-                .iter()
-                .filter_map(|member| round.arrived.remove(member)?)
-                .collect()));
-            coordinated.rounds.remove(id);
-        }
-        coordinated.answers.entry(who.incarnation()).or_default().give(ticket, outcome.clone());
-        Ok(outcome)
-    }
-
-    /// Fails a round for all its participants, those yet to come included.
-    fn expire(&self, id: &RoundId, members: &[Arc<PeerState>]) {
-        let rounds = &mut self.coordinated.lock().rounds;
-        let Some(round) = rounds.get_mut(id) else { return };
-        let missing =
-            members.iter().filter(|member| !round.arrived.contains_key(&member.info.incarnation()));
-        let missing: Vec<_> = missing.map(|member| member.info.to_string()).collect();
-        let message = format!("timed out waiting for {}", missing.join(", "));
-        round.outcome.set(Err(Error::new(ErrorKind::Timeout, message)));
-        round.arrived.values_mut().for_each(|value| *value = None);
-        let has_failed = |round: &Round| round.outcome.get().is_some();
-        if rounds.values().filter(|round| has_failed(round)).count() > FAILED_ROUNDS_KEPT {
-            rounds.extract_if(.., |_, round| has_failed(round)).next();
-        }
-    }
-
-    /// Forgets the count of rounds of each set that has `former` in it.
-    pub(super) fn forget(&self, former: Incarnation) {
-        self.begun.lock().retain(|(_, members), _| !members.contains(&former));
-    }
-
-    pub(super) fn fail_all_with(&self, member: Incarnation, error: &Error) {
-        let Coordinated { rounds, answers, .. } = &mut *self.coordinated.lock();
-        answers.remove(&member);
-        for (_, round) in rounds.extract_if(.., |id, _| id.members.contains(&member)) {
-            round.outcome.set(Err(error.clone()));
-        }
-    }
-
-    pub(super) fn close(&self, error: &Error) {
-        let mut coordinated = self.coordinated.lock();
-        coordinated.closed.get_or_insert_with(|| error.clone());
-        for round in std::mem::take(&mut coordinated.rounds).into_values() {
-            round.outcome.set(Err(error.clone()));
-        }
-    }
+    functions.add_with(group, RECEIVED, |group, call, receipt| async move {
+        group.collectives.coordinator.note_receipt(call.caller().incarnation(), &receipt);
+        Ok(())
+    });
 }

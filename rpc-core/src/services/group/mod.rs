@@ -1,6 +1,7 @@
 //! Forming a group, keeping its roster, meeting at barriers, and stopping together.
 
 pub(crate) mod collective;
+mod coordinator;
 pub(crate) mod description;
 pub(crate) mod events;
 mod host;
@@ -10,6 +11,7 @@ mod leaving;
 mod roster;
 pub(crate) mod sync;
 mod tickets;
+mod unattended;
 
 use std::future::Future;
 use std::sync::Arc;
@@ -98,12 +100,13 @@ impl GroupState {
         let error = Error::new(ErrorKind::Connection, format!("{worker} has stopped{because}"));
         self.joined.set(Err(Error::not_running(worker)));
         self.host.close(&error);
-        self.collectives.close(&error);
+        self.collectives.coordinator.close(&error);
     }
 
     /// Says whether this was the first call.
     pub(crate) fn close(&self) -> bool {
         self.end_waits(None);
+        self.collectives.coordinator.clear();
         self.events.close();
         !self.closed.swap(true, Ordering::SeqCst)
     }
@@ -122,7 +125,7 @@ pub(crate) fn on_peer_gone(group: &Arc<GroupState>, peer: &Arc<PeerState>, how: 
     if !group.peers.is_member(&peer.info) {
         group.collectives.forget(peer.info.incarnation());
     }
-    group.collectives.fail_all_with(peer.info.incarnation(), how.error());
+    group.collectives.coordinator.fail_all_with(peer.info.incarnation(), how.error());
     group.peers.note_someone_gone();
 }
 

@@ -23,6 +23,7 @@ use crate::kernel::scope::RequestState;
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
 use crate::services::peer_state::PeerState;
+use crate::services::wire::Packed;
 
 type Counts = Vec<(Incarnation, ActivityId)>;
 type Wait<'a> = Pin<&'a mut (dyn Future<Output = Result<()>> + Send)>;
@@ -48,11 +49,14 @@ pub(crate) fn refuse_from_within(group: &GroupState, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// The others wait for each of this worker's steps, so those go on even if the future is dropped.
 pub(crate) async fn sync(group: &Arc<GroupState>, deadline: Option<Instant>) -> Result<()> {
     refuse_from_within(group, "sync")?;
-    uninterrupted(group, |group| async move { quiesce(&group, Purpose::Sync, deadline).await })
-        .await
+    let meeting = Meeting::begin(group, Purpose::Sync, group.peers.members(), deadline)?;
+    // The others wait for each of its steps, so those go on even while the future is not polled.
+    let steps = |meeting: Meeting| async move {
+        uninterrupted(&meeting.group.clone(), |_| take_steps(meeting)).await
+    };
+    meeting.attend(0, steps).await
 }
 
 pub(crate) async fn quiesce(
@@ -60,8 +64,12 @@ pub(crate) async fn quiesce(
     purpose: Purpose,
     deadline: Option<Instant>,
 ) -> Result<()> {
-    let mut meeting = Meeting::begin(group, purpose, group.peers.members(), deadline)?;
-    meeting.exchange(()).await?;
+    Meeting::begin(group, purpose, group.peers.members(), deadline)?.attend(0, take_steps).await
+}
+
+async fn take_steps(mut meeting: Meeting) -> Result<()> {
+    let group = &meeting.group.clone();
+    meeting.step(Packed::new(&())).await?;
     let late = || Error::new(ErrorKind::Timeout, "timed out waiting for the group's work to end");
     let mut verdict = Ok(());
     if *meeting.coordinator() == group.info {
@@ -74,12 +82,12 @@ pub(crate) async fn quiesce(
         let detected = until(group.runtime(), meeting.deadline, first).await;
         verdict = detected.map_or_else(|| Err(late()), |(first, ..)| first);
     }
-    let told = meeting.exchange(verdict.clone()).await;
+    let told = meeting.step(Packed::new(&verdict)).await;
     verdict?;
     // All have come, so whoever seems to be missing from this step is waiting for the work.
     let told =
         told.map_err(|error| if error.kind() == ErrorKind::Timeout { late() } else { error });
-    told?.into_iter().try_for_each(|(_, verdict)| verdict)
+    told?.into_iter().try_for_each(|verdict| verdict.unpack::<Result<()>, _>()?)
 }
 
 async fn probe(

@@ -5,11 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use super::id::CopyNumber;
 use super::{CLAIM, RefId, References, release};
-use crate::kernel::error::Result;
+use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::latch::Latch;
 use crate::kernel::runtime::BoxFuture;
 use crate::services::wire::coding::Reference;
+
+/// How often a claim is sent. Unlike a release it can be given up: its copy then fails when it is
+/// used, and a handler that waits for it can start.
+const CLAIM_ATTEMPTS: usize = 16;
 
 pub(crate) struct Claim {
     pub(super) references: Arc<References>,
@@ -56,7 +60,14 @@ impl Claim {
         references.tasks.spawn_internal(async move {
             let claim = &unanswered.0;
             let calls = &claim.references.calls;
-            let delivery = calls.deliver_tracked(&claim.owner, CLAIM, (id, claim.number)).await;
+            let mut attempts = 0;
+            let go_on = |error: &Error| {
+                attempts += 1;
+                // A shortage has been waited out for long already.
+                attempts < CLAIM_ATTEMPTS && error.kind() != ErrorKind::Overloaded
+            };
+            let delivery =
+                calls.deliver_while(&claim.owner, CLAIM, (id, claim.number), go_on).await;
             if !delivery.was_repeated && delivery.outcome.is_ok() {
                 claim.mark_delivered();
             }

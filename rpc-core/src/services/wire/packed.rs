@@ -35,6 +35,12 @@ impl Packed {
         })
     }
 
+    /// How many bytes it keeps.
+    pub(crate) fn size(&self) -> usize {
+        self.payload.len()
+            + self.buffers.iter().map(|buffer| buffer.as_bytes().len()).sum::<usize>()
+    }
+
     /// Decodes it. This may be done while another value is being decoded.
     pub fn unpack<T: Wire<M>, M>(self) -> Result<T> {
         let message =
