@@ -17,4 +17,5 @@ pub(crate) mod pool;
 pub(crate) mod runtime;
 pub(crate) mod scope;
 pub(crate) mod settings;
+pub(crate) mod shortage;
 pub(crate) mod tasks;

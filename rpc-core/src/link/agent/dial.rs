@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::hub::Hub;
@@ -12,6 +13,7 @@ use crate::kernel::address::Address;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation};
 use crate::kernel::runtime::{Backoff, until};
+use crate::kernel::shortage::{explain, is_shortage};
 use crate::link::handshake::{Handshake, Introduction, Verdict};
 use crate::link::{Connection, Transport};
 
@@ -22,24 +24,37 @@ enum Attempt {
     Absent(Error),
     /// Another attempt may succeed.
     Failed(Error),
+    /// One of the two workers lacks descriptors or the like, which is no sign of a death.
+    Short(Error),
     Leaving(Option<Error>),
     Refused(Error),
 }
 
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
 /// Connects `link`, or ends it. The watchdog ends it if that takes longer than the silence limit.
 pub(super) async fn connect(link: Arc<Link>) {
+    let (runtime, limit) = (link.hub.runtime(), link.hub.config.silence_limit);
     let keep_trying = async {
-        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(250));
-        while !try_each_transport(&link).await {
-            backoff.pause(link.hub.runtime()).await;
+        let mut backoff = Backoff::new(Duration::from_millis(1), LONGEST_PAUSE.min(limit / 8));
+        let mut short_since = None;
+        while let Some(failure) = try_each_transport(&link).await {
+            if failure.kind() != ErrorKind::Overloaded {
+                short_since = None;
+            } else if runtime.now() >= *short_since.get_or_insert(runtime.now()) + limit / 2 {
+                tracing::warn!(peer = %link.peer.contact.worker, error = %failure, "cannot connect");
+                return link.close(Ending::Short(failure));
+            }
+            link.peer.note_failure(Some(failure));
+            backoff.pause(runtime).await;
         }
     };
     futures_util::future::select(std::pin::pin!(link.closed.wait()), std::pin::pin!(keep_trying))
         .await;
 }
 
-/// Says whether the matter is settled, one way or the other.
-async fn try_each_transport(link: &Arc<Link>) -> bool {
+/// Gives the reason to try again, unless the matter is settled one way or the other.
+async fn try_each_transport(link: &Arc<Link>) -> Option<Error> {
     let (hub, Contact { worker, addresses, .. }) = (&link.hub, &link.peer.contact);
     let (mut absent, mut unsure) = (Vec::new(), Vec::new());
     for transport in &hub.transports {
@@ -53,6 +68,7 @@ async fn try_each_transport(link: &Arc<Link>) -> bool {
                 for error in absent.iter().chain(&unsure) {
                     tracing::info!(peer = %worker, %address, %error, "a better transport cannot reach the peer");
                 }
+                link.peer.note_failure(None);
                 link.open(connection, theirs.credit_bytes, theirs.silence_limit);
             }
             Attempt::Leaving(cause) => link.close(Ending::Goodbye(cause)),
@@ -66,15 +82,22 @@ async fn try_each_transport(link: &Arc<Link>) -> bool {
                 unsure.push(error);
                 continue;
             }
+            Attempt::Short(error) => {
+                // The peer has answered, or has not been asked. Either way it has not been silent.
+                link.heard.store(true, Relaxed);
+                unsure.push(error);
+                continue;
+            }
         }
-        return true;
+        return None;
     }
     if unsure.is_empty() {
         let cause =
             absent.last().map_or("it has no transport in common with this worker", Error::message);
+        link.peer.note_failure(None);
         link.close(Ending::Dead(cause.to_owned()));
     }
-    unsure.is_empty()
+    unsure.into_iter().max_by_key(|error| error.kind() == ErrorKind::Overloaded)
 }
 
 pub(super) async fn introduce(hub: &Hub, address: &Address) -> Result<Contact> {
@@ -94,6 +117,7 @@ pub(super) async fn introduce(hub: &Hub, address: &Address) -> Result<Contact> {
                 return Err(error.context(format_args!("refused at {address}")));
             }
             Attempt::Absent(error) | Attempt::Failed(error) => failure = error,
+            Attempt::Short(error) => failure = Error::new(ErrorKind::Connection, error.message()),
             Attempt::Leaving(_) => {}
         }
     }
@@ -109,6 +133,13 @@ async fn attempt(
     let unreachable = |cause: &dyn std::fmt::Display| {
         Error::new(ErrorKind::Connection, format!("cannot connect to {address}: {cause}"))
     };
+    let short = |cause: &io::Error| {
+        let message = format!("{} cannot open a connection: {}", hub.config.worker, explain(cause));
+        Attempt::Short(Error::new(ErrorKind::Overloaded, message))
+    };
+    if let Some(cause) = hub.spares.keep().err().filter(is_shortage) {
+        return short(&cause);
+    }
     let steps = async {
         let endpoint = address.resolve(hub.runtime()).await?;
         let mut connection = match transport.connect(&hub.config.runtime, &endpoint).await {
@@ -121,6 +152,7 @@ async fn attempt(
             {
                 return Ok(Attempt::Absent(unreachable(&cause)));
             }
+            Err(cause) if is_shortage(&cause) => return Ok(short(&cause)),
             Err(cause) => return Err(unreachable(&cause)),
         };
         let mut handshake = Handshake::greet(&mut *connection, &hub.config, true).await?;
@@ -133,6 +165,9 @@ async fn attempt(
                 Attempt::Absent(unreachable(&"another worker listens there now"))
             }
             Verdict::Leaving(cause) => Attempt::Leaving(cause),
+            Verdict::Refused(error) if error.kind() == ErrorKind::Overloaded => {
+                Attempt::Short(error)
+            }
             Verdict::Refused(error) => Attempt::Refused(error),
         })
     };
@@ -141,7 +176,11 @@ async fn attempt(
     match until(hub.runtime(), Some(deadline), steps).await {
         Some(Ok(attempt)) => attempt,
         Some(Err(error)) if error.kind() == ErrorKind::Refused => Attempt::Refused(error),
-        Some(Err(error)) => Attempt::Failed(error),
+        // A resolver or a backend's library may not pass on why it failed.
+        Some(Err(error)) => match hub.spares.check_room() {
+            Err(cause) if is_shortage(&cause) => short(&cause),
+            _ => Attempt::Failed(error),
+        },
         None => Attempt::Failed(unreachable(&"there is no answer")),
     }
 }

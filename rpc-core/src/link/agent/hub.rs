@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::accept::accept_all;
 use super::link::Link;
 use super::peer::{Ending, Peer};
+use super::spares::Spares;
 use super::watchdog::{Helpers, WatchdogTasks};
 use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, Departure, RequestCallback};
@@ -35,6 +36,7 @@ pub(super) struct Hub {
     pub(super) transports: Vec<Arc<dyn Transport>>,
     pub(super) budgets: Arc<Budgets>,
     pub(super) helpers: Helpers,
+    pub(super) spares: Spares,
     /// Set when the agent begins to leave, with the error that made it.
     pub(super) leaving: OnceLock<Option<Error>>,
     pub(super) dials: WatchdogTasks,
@@ -82,6 +84,7 @@ impl Hub {
             contact: Contact::new(config.worker.clone(), addresses),
             budgets: Arc::new(Budgets::new(config.limits)),
             helpers: Helpers::new(&config.runtime),
+            spares: Spares::default(),
             config,
             transports,
             leaving: OnceLock::new(),
@@ -99,6 +102,8 @@ impl Hub {
         listeners: impl Iterator<Item = Box<dyn Listener>>,
     ) -> Result<()> {
         self.peer_for(self.contact.clone());
+        // If there are none to spare, the first connection says so.
+        let _ = self.spares.keep();
         let period = LONGEST_TICK.min(self.config.silence_limit / 10);
         let (hub, mut last) = (Arc::downgrade(self), self.runtime().now());
         let tick = move || {
@@ -193,5 +198,6 @@ impl Hub {
         self.links().iter().for_each(|link| link.close(Ending::Stopped));
         // Last, because closing a listener may end its connections.
         self.listeners.close().iter().for_each(|task| task.cancel_and_wait());
+        self.spares.close();
     }
 }

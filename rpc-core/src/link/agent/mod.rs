@@ -11,6 +11,7 @@ mod listen;
 mod peer;
 mod polling;
 mod pump;
+mod spares;
 mod watchdog;
 
 use std::fmt;

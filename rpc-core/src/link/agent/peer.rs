@@ -33,12 +33,18 @@ struct State {
     /// It has said goodbye, and is gone once its other link has delivered what it holds.
     goodbye: Option<Error>,
     gone: Option<Error>,
+    /// Whether a link to it has been open, so that its end has to be noticed.
+    was_linked: bool,
+    /// Why the dial that is under way has not succeeded so far.
+    dial_failure: Option<Error>,
 }
 
 /// Why a link ends.
 pub(super) enum Ending {
     /// The peer may well be alive.
     Broken(String),
+    /// It could not be made, because one end lacks descriptors or the like.
+    Short(Error),
     Goodbye(Option<Error>),
     /// The peer is silent, or refuses connections.
     Dead(String),
@@ -74,6 +80,11 @@ impl Peer {
 
     pub(super) fn gone(&self) -> Option<Error> {
         self.state.lock().gone.clone()
+    }
+
+    /// Keeps why dialling fails, to quote it if the peer is given up as silent.
+    pub(super) fn note_failure(&self, failure: Option<Error>) {
+        self.state.lock().dial_failure = failure;
     }
 
     /// The link to send on. If there is none, one is made, and queues calls until it has connected.
@@ -146,12 +157,19 @@ impl Peer {
         let place = state.links.iter().position(|other| Arc::ptr_eq(other, link))?;
         state.links.remove(place);
         let lost = |message: String| Error::new(ErrorKind::Connection, message);
+        state.was_linked |= link.is_open();
+        let dial_failure = state.dial_failure.take_if(|_| link.side == Side::Dialled);
+        let is_wanted = state.was_linked || !matches!(ending, Ending::Short(_));
         let (is_stopping, is_dead) =
             (matches!(ending, Ending::Stopped), matches!(ending, Ending::Dead(_)));
         let error = match ending {
             Ending::Stopped => Error::not_running(&hub.config.worker),
             Ending::Broken(cause) => lost(format!("the connection to {peer} was lost: {cause}")),
-            Ending::Dead(cause) => lost(format!("{peer} is dead: {cause}")),
+            Ending::Short(error) => error,
+            Ending::Dead(cause) => {
+                let because = dial_failure.map(|failure| format!(" ({})", failure.message()));
+                lost(format!("{peer} is dead: {cause}{}", because.unwrap_or_default()))
+            }
             Ending::Goodbye(cause) => {
                 let because =
                     cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
@@ -166,7 +184,7 @@ impl Peer {
         }
         if state.goodbye.is_none() && !is_dead {
             // Whether the peer takes a new connection tells whether it is alive.
-            detached.redial = hub.leaving.get().is_none() && !link.is_to_self();
+            detached.redial = is_wanted && hub.leaving.get().is_none() && !link.is_to_self();
             return Some(detached);
         }
         let how = if state.goodbye.is_some() { Departure::Left } else { Departure::Died };

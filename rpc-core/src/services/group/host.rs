@@ -14,6 +14,7 @@ use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
 use crate::kernel::runtime::{deadline_after, until};
+use crate::kernel::shortage::{check_descriptors, explain};
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
 
@@ -125,9 +126,16 @@ async fn gather(
     let _waiting = Waiting(host, contact.worker.incarnation());
     host.enter(contact, size)?;
     if until(group.runtime(), deadline, host.gathered.wait()).await.is_none() {
+        let shortage = check_descriptors().err().map(|cause| {
+            format!(
+                "its host {} cannot take more connections ({}), and ",
+                group.info,
+                explain(&cause)
+            )
+        });
         let applicants = host.applicants.lock();
-        let message =
-            format!("timed out waiting for the group: {}", missing_ranks(&applicants, size));
+        let (shortage, missing) = (shortage.unwrap_or_default(), missing_ranks(&applicants, size));
+        let message = format!("timed out waiting for the group: {shortage}{missing}");
         host.gathered.set(Err(Error::new(ErrorKind::Timeout, message)));
     }
     host.gathered.wait().await.clone()
