@@ -7,9 +7,12 @@ mod executor;
 mod faults;
 pub mod fuzz;
 mod gradients;
+mod leaving;
 mod network;
 mod scenario;
+mod summary;
 mod witness;
 mod workload;
 
-pub use scenario::{Summary, simulate};
+pub use scenario::simulate;
+pub use summary::Summary;

@@ -1,6 +1,7 @@
 //! One run: form a group, work in phases with a `sync` after each while faults strike, and check what is left.
+//!
+//! In one run of eight the group is open, and a member leaves it instead.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,73 +11,16 @@ use gradwire_core::{Builder, Group, Limits, Result, Worker};
 
 use crate::executor::{Executor, Host};
 use crate::faults::{self, Weather};
-use crate::gradients;
 use crate::network::Network;
+use crate::summary::Summary;
 use crate::witness::{CallCounter, Witness};
 use crate::workload::{self, Actor};
+use crate::{gradients, leaving};
 
 pub(crate) const SILENCE_LIMIT: Duration = Duration::from_millis(500);
 const PHASES: u32 = 3;
 /// Longer than any fault lasts, with the time that it takes to be noticed.
 const AFTERMATH: Duration = Duration::from_secs(3);
-
-/// What happened in a run, or in many. It shows that the checks had something to check.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Summary {
-    /// Calls that ended, the library's own included.
-    pub calls: u64,
-    /// Those that failed.
-    pub failed_calls: u64,
-    /// Values that were made behind references.
-    pub values: u64,
-    /// Backward passes that succeeded and were compared.
-    pub passes: u64,
-    /// Returns from `sync` without an error.
-    pub syncs: u64,
-    /// Broken links, partitions, freezes and crashes.
-    pub faults: u64,
-    /// Runs in which a worker died, or was taken for dead.
-    pub runs_with_deaths: u64,
-    /// Sums up which task ran when.
-    pub fingerprint: u64,
-}
-
-impl Summary {
-    /// Adds another run's.
-    pub fn add(&mut self, other: &Self) {
-        self.calls += other.calls;
-        self.failed_calls += other.failed_calls;
-        self.values += other.values;
-        self.passes += other.passes;
-        self.syncs += other.syncs;
-        self.faults += other.faults;
-        self.runs_with_deaths += other.runs_with_deaths;
-        self.fingerprint ^= other.fingerprint;
-    }
-}
-
-impl fmt::Display for Summary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            calls,
-            failed_calls,
-            values,
-            passes,
-            syncs,
-            faults,
-            runs_with_deaths,
-            fingerprint,
-        } = self;
-        write!(
-            f,
-            "{calls} calls ({failed_calls} ended in errors), {values} values, {passes} passes, {syncs} syncs, "
-        )?;
-        write!(
-            f,
-            "{faults} faults, {runs_with_deaths} runs with deaths; fingerprint {fingerprint:016x}"
-        )
-    }
-}
 
 /// Runs the scenario that `seed` picks, and says which promise was broken, if any.
 pub fn simulate(seed: u64) -> Result<Summary, String> {
@@ -107,6 +51,7 @@ async fn script(witness: Arc<Witness>) -> Result<()> {
         (limits.credit_bytes, limits.queue_bytes) = (256 << 10, 256 << 10);
         (limits.handler_bytes, limits.nested_bytes) = (2 << 10, 8 << 10);
     }
+    let leaver = (rng.u8(..8) == 0).then(|| rng.u32(..size));
     let joining = (0..size).map(|rank| {
         let builder = Builder::new(format!("w{rank}"))
             .runtime(executor.runtime(rank as Host))
@@ -117,18 +62,28 @@ async fn script(witness: Arc<Witness>) -> Result<()> {
             .polling(Duration::ZERO)
             .timeout(None)
             .check_leaks(true);
-        gradients::serve(workload::serve(builder, &witness), &mut rng).join(Group::fixed(
-            "sim://meeting",
-            rank,
-            size,
-        ))
+        let builder = leaving::serve(workload::serve(builder, &witness), &witness);
+        gradients::serve(builder, &mut rng).join(match leaver {
+            Some(_) => Group::open("sim://meeting", rank),
+            None => Group::fixed("sim://meeting", rank, size),
+        })
     });
     let workers = gradwire_core::join_all(joining.collect::<Vec<_>>()).await?;
     witness.workers.lock().clone_from(&workers);
 
-    let programs =
-        workers.iter().map(|worker| on_its_host(worker, program(witness.clone(), worker.clone())));
+    let leaver = leaver.map(|rank| workers[rank as usize].info().clone());
+    let programs = workers.iter().map(|worker| {
+        let (witness, own) = (witness.clone(), worker.clone());
+        let program = match leaver.clone() {
+            Some(leaver) => leaving::program(witness, own, leaver, weather).left_future(),
+            None => program(witness, own).right_future(),
+        };
+        on_its_host(worker, program)
+    });
     join(join_all(programs), faults::inflict(weather, &witness, &network, rng.fork())).await;
+    if leaver.is_some() {
+        return wind_down(&witness, &workers, true).await;
+    }
     if weather != Weather::Calm {
         executor.sleep(AFTERMATH).await;
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::executor::{Executor, Host};
-use crate::scenario::Summary;
+use crate::summary::Summary;
 
 pub(crate) struct Witness {
     pub(crate) executor: Executor,
@@ -43,6 +43,7 @@ pub(crate) struct Tracked {
     pub(crate) id: u64,
     owner: Host,
     made_at: Duration,
+    _fuse: Fuse,
     witness: Arc<Witness>,
 }
 
@@ -119,9 +120,23 @@ impl Witness {
         Tracked {
             id,
             made_at: self.executor.elapsed(),
+            _fuse: self.fuse(id),
             owner: owner.info().rank() as Host,
             witness: self.clone(),
         }
+    }
+
+    /// One in eight is live.
+    pub(crate) fn fuse(self: &Arc<Self>, id: u64) -> Fuse {
+        Fuse(id.is_multiple_of(8).then(|| self.clone()))
+    }
+
+    pub(crate) fn has_run(&self, call: u64) -> bool {
+        self.record.lock().ran.contains(&call)
+    }
+
+    pub(crate) fn has_succeeded(&self, call: u64) -> bool {
+        self.record.lock().succeeded.contains(&call)
     }
 
     pub(crate) fn found_stale(&self, held: &Held) {
@@ -150,6 +165,26 @@ impl Witness {
 impl Drop for Running {
     fn drop(&mut self) {
         *self.0.record.lock().running_by_phase.entry(self.1).or_default() -= 1;
+    }
+}
+
+/// Panics when it is dropped, unless it has been defused.
+pub(crate) struct Fuse(Option<Arc<Witness>>);
+
+impl Fuse {
+    pub(crate) fn defuse(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Fuse {
+    fn drop(&mut self) {
+        // A second panic in one value's destructor would abort the process, in any program.
+        if let Some(witness) = self.0.take().filter(|_| !std::thread::panicking()) {
+            witness.record.lock().summary.panics += 1;
+            // It passes the hook by, which would print it.
+            std::panic::resume_unwind(Box::new("a destructor panics on purpose"));
+        }
     }
 }
 

@@ -21,6 +21,8 @@ type References = Vec<Held>;
 
 const WORK: RemoteFn<(Order, References, Cargo), (References, Cargo)> = RemoteFn::new("work");
 const MAKE: RemoteFn<Order, Tracked> = RemoteFn::opaque("make");
+/// Replies at once, and at length.
+const HAUL: RemoteFn<Order, Cargo> = RemoteFn::new("haul");
 const PEEK: RemoteFn<(RRef<Tracked>, ()), u64> = RemoteFn::new("peek");
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -51,16 +53,19 @@ pub(crate) fn serve(builder: Builder, witness: &Arc<Witness>) -> Builder {
             depth,
         }
     };
-    let (working, making) = (actor(witness), actor(witness));
+    let (working, making, hauling) = (actor(witness), actor(witness), actor(witness));
     builder
         .serve(WORK, move |call, (order, given, cargo)| {
             let mut actor = working(call.worker(), order);
             async move {
                 let _running = actor.witness.start(order.id, order.phase);
                 actor.receive(order.id, given, &cargo);
+                // It goes off only if the handler is cancelled.
+                let mut fuse = actor.witness.fuse(order.id);
                 for _ in 0..actor.rng.u32(..=MAX_DEPTH - order.depth) {
                     Box::pin(actor.act()).await;
                 }
+                fuse.defuse();
                 if actor.rng.u8(..12) == 0 {
                     return Err("a failure on purpose".into());
                 }
@@ -74,6 +79,11 @@ pub(crate) fn serve(builder: Builder, witness: &Arc<Witness>) -> Builder {
                 actor.pause().await;
                 Ok(actor.witness.track(order.id, &actor.worker))
             }
+        })
+        .serve(HAUL, move |call, order| {
+            let mut actor = hauling(call.worker(), order);
+            drop(actor.witness.start(order.id, order.phase));
+            async move { Ok(Cargo::of_length(order.id, actor.rng.usize(70_000..800_000))) }
         })
         .serve(PEEK, |_, (reference, ())| async move { Ok(reference.local().await?.id) })
 }
@@ -99,6 +109,7 @@ impl Actor {
                 };
                 self.worker.spawn(work).detach();
             }
+            15 if self.rng.u8(..6) == 0 => self.haul().await,
             _ => self.pause().await,
         }
     }
@@ -140,6 +151,22 @@ impl Actor {
             0 | 1 => call.detach(),
             2 => drop(select(call, pin!(self.pause())).await),
             _ => drop(call.await),
+        }
+    }
+
+    /// Asks for enough large replies to make a backlog, and gives most of them up on their way.
+    async fn haul(&mut self) {
+        let (to, orders) =
+            (self.anyone(), Vec::from_iter((0..self.rng.u8(1..8)).map(|_| self.order())));
+        let calls = Vec::from_iter(orders.iter().map(|order| self.worker.call(to, HAUL, *order)));
+        for (Order { id, .. }, call) in orders.into_iter().zip(calls) {
+            self.pause().await;
+            if self.rng.u8(..4) > 0 && !call.is_finished() {
+                let has_run = self.witness.has_run(id);
+                self.witness.record.lock().summary.cancelled_replies += u64::from(has_run);
+            } else if let Ok(cargo) = call.await {
+                self.receive(id, Vec::new(), &cargo);
+            }
         }
     }
 
@@ -219,8 +246,12 @@ impl Actor {
 pub(crate) struct Cargo(Vec<u8>);
 
 impl Cargo {
-    fn new(call: u64, rng: &mut Rng) -> Self {
+    pub(crate) fn new(call: u64, rng: &mut Rng) -> Self {
         let length = if rng.u8(..12) == 0 { rng.usize(60_000..700_000) } else { rng.usize(..100) };
+        Self::of_length(call, length)
+    }
+
+    fn of_length(call: u64, length: usize) -> Self {
         let mut bytes = Self::pattern(call).repeat(length / 251 + 1);
         bytes.truncate(length);
         Self(bytes)
@@ -230,7 +261,7 @@ impl Cargo {
         std::array::from_fn(|place| place as u8 ^ call as u8)
     }
 
-    fn is_from(&self, call: u64) -> bool {
+    pub(crate) fn is_from(&self, call: u64) -> bool {
         let pattern = Self::pattern(call);
         self.0.chunks(pattern.len()).all(|chunk| pattern.starts_with(chunk))
     }
