@@ -2,15 +2,18 @@
 
 mod agents;
 mod blob;
+mod bounds;
 mod calls;
 mod collectives;
 mod deaths;
 mod faults;
 mod flow;
+mod foreign;
 mod futures;
 mod gradients;
 mod groups;
 mod late_claims;
+mod leaving;
 mod limits;
 #[cfg(feature = "candle")]
 mod models;
@@ -36,7 +39,10 @@ pub(crate) fn all() -> Vec<Case> {
         deaths::cases(),
         late_claims::cases(),
         faults::cases(),
+        foreign::cases(),
+        leaving::cases(),
         flow::cases(),
+        bounds::cases(),
         strangers::cases(),
         limits::cases(),
         calls::cases(),

@@ -3,6 +3,7 @@
 mod case;
 mod counted;
 mod faults;
+mod jam;
 mod logs;
 mod perform;
 mod process;
@@ -14,6 +15,7 @@ mod waiting;
 
 pub(crate) use case::{Case, Outcome, case, family};
 pub(crate) use faults::{Fault, Frames};
+pub(crate) use jam::Jam;
 pub(crate) use perform::perform;
 pub(crate) use process::{Orders, Process};
 pub(crate) use rig::{REPORTS, Rig};

@@ -81,6 +81,13 @@ impl Gate {
     pub(crate) async fn opened(&self) {
         self.0.reached(1).await;
     }
+
+    /// Occupies this thread until the gate is open, as a computation would.
+    pub(crate) fn occupy(&self) {
+        while !self.is_open() {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 /// Lets `time` pass. It has a thread of its own, so it does not depend on the runtime under test.

@@ -1,21 +1,14 @@
 //! T9: wakers are woken, and polling alone is enough.
 
-use std::future::poll_fn;
-use std::io;
-use std::os::fd::AsFd;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 use std::thread;
-use std::time::Instant;
 
 use gradwire_core::link::MAX_SEND_BYTES;
-use gradwire_core::{BoxFuture, Readiness, Runtime};
-use parking_lot::Mutex;
 
 use super::delivery::exchange;
 use super::ends::{A_WHILE, End, Polling, Port, each_way, noise, together};
 use super::{cases, ensure};
-use crate::harness::{Case, Outcome, Rig};
+use crate::harness::{Case, Jam, Outcome, Rig};
 
 pub(super) fn cases() -> Vec<Case> {
     cases![
@@ -65,11 +58,11 @@ fn the_latest_waker_hears_of_the_end(rig: &Rig) -> Outcome {
 
 fn polling_works_while_the_runtime_is_busy(rig: &Rig) -> Outcome {
     let jam = Jam::default();
-    let runtime = Arc::new(Jammable { inner: rig.runtime(), jam: jam.clone() });
+    let runtime = jam.wrap(rig.runtime());
     let mut port = Port::open_at(rig, runtime, &rig.endpoint())?;
     let [mut one, mut other] = port.connect(rig)?.map(|end| end.polled(Polling::Busy));
     let [dropped, mut bereft] = port.connect(rig)?.map(|end| end.polled(Polling::Busy));
-    *jam.0.lock() = Some(Vec::new());
+    jam.begin();
 
     let bulk = noise(12 * MAX_SEND_BYTES);
     one.pass(&mut other, &bulk)?;
@@ -77,62 +70,6 @@ fn polling_works_while_the_runtime_is_busy(rig: &Rig) -> Outcome {
     drop(dropped);
     bereft.expect_end()?;
 
-    let held = jam.0.lock().take();
-    held.into_iter().flatten().for_each(Waker::wake);
+    jam.end();
     Ok(())
-}
-
-/// While it is `Some`, no task runs and no event is delivered. It keeps the wakers for afterwards.
-#[derive(Clone, Default)]
-struct Jam(Arc<Mutex<Option<Vec<Waker>>>>);
-
-impl Jam {
-    fn unless_jammed<T>(
-        &self,
-        cx: &mut Context<'_>,
-        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
-    ) -> Poll<T> {
-        if let Some(held) = &mut *self.0.lock() {
-            if !held.iter().any(|waker| waker.will_wake(cx.waker())) {
-                held.push(cx.waker().clone());
-            }
-            return Poll::Pending;
-        }
-        poll(cx)
-    }
-}
-
-struct Jammable<T> {
-    inner: T,
-    jam: Jam,
-}
-
-impl Runtime for Jammable<Arc<dyn Runtime>> {
-    fn spawn(&self, mut task: BoxFuture<'static, ()>) {
-        let jam = self.jam.clone();
-        let task = poll_fn(move |cx| jam.unless_jammed(cx, |cx| task.as_mut().poll(cx)));
-        self.inner.spawn(Box::pin(task));
-    }
-
-    fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) -> io::Result<()> {
-        self.inner.spawn_blocking(job)
-    }
-
-    fn sleep_until(&self, deadline: Instant) -> BoxFuture<'static, ()> {
-        self.inner.sleep_until(deadline)
-    }
-
-    fn watch(&self, source: Arc<dyn AsFd + Send + Sync>) -> io::Result<Box<dyn Readiness>> {
-        Ok(Box::new(Jammable { inner: self.inner.watch(source)?, jam: self.jam.clone() }))
-    }
-}
-
-impl Readiness for Jammable<Box<dyn Readiness>> {
-    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.jam.unless_jammed(cx, |cx| self.inner.poll_readable(cx))
-    }
-
-    fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.jam.unless_jammed(cx, |cx| self.inner.poll_writable(cx))
-    }
 }

@@ -155,7 +155,7 @@ async fn headers_are_written_as_recorded(rig: &Rig) -> Outcome {
     b.remote("a".within(Duration::from_micros(0x01_0203_0405)), LIST, Vec::new())?
         .created()
         .await?;
-    assert_eq!(stamp()?.1, b"\x05\x04\x03\x02\x01\0\0\0\x02");
+    assert_eq!(stamp()?.1, b"\x05\x04\x03\x02\x01\0\0\0\x02\0");
 
     let constant = Tensor::new(0f32, &Device::Cpu)?;
     let [x, y] =

@@ -22,12 +22,14 @@ pub(super) struct Outbox {
     /// Whole frames. They go ahead of every chunk.
     frames: Vec<u8>,
     messages_in_frames: usize,
+    /// Those that the services count, and their bytes.
     replies_in_frames: Vec<Deferred<Option<Unsent>>>,
+    counted_frame_bytes: usize,
     /// How much has gone into batches.
     sent_bytes: u64,
     streams: [VecDeque<Transfer>; Stream::ALL.len()],
     next_turn: usize,
-    /// The large replies that are waiting, by the lane of their request.
+    /// The large replies that are waiting, by the lane of their request, unless the services count them.
     replies: [Backlog; Lane::ALL.len()],
 }
 
@@ -44,7 +46,7 @@ struct Transfer {
     description: Option<Vec<u8>>,
     content: VecDeque<Deferred<Bytes>>,
     remaining: usize,
-    _counted: Option<Deferred<Option<Unsent>>>,
+    counted: Option<Deferred<Option<Unsent>>>,
 }
 
 /// How far a request had got when it was withdrawn.
@@ -60,8 +62,9 @@ impl Outbox {
         self.frames.is_empty() && self.streams.iter().all(VecDeque::is_empty)
     }
 
+    /// The bytes of whole frames, but for the replies that the services count.
     pub(super) fn frame_bytes(&self) -> usize {
-        self.frames.len()
+        self.frames.len() - self.counted_frame_bytes
     }
 
     pub(super) fn sent_bytes(&self) -> u64 {
@@ -106,6 +109,8 @@ impl Outbox {
         let header = FrameHeader { lane, ..FrameHeader::new(frame_type, id, size) };
         if size <= INLINE_BYTES {
             self.messages_in_frames += 1;
+            self.counted_frame_bytes +=
+                if counted.is_some() { FrameHeader::BYTES + size } else { 0 };
             self.replies_in_frames.extend(counted);
             header.write(&mut self.frames);
             frame::write_description(&message, &mut self.frames);
@@ -119,6 +124,8 @@ impl Outbox {
         let mut stream = lane.stream(size);
         if frame_type == FrameType::Reply {
             stream = Stream::urgent(size);
+        }
+        if frame_type == FrameType::Reply && counted.is_none() {
             self.replies[lane as usize].messages += 1;
             self.replies[lane as usize].bytes += size;
         }
@@ -131,7 +138,7 @@ impl Outbox {
             remaining: size - description.len(),
             description: Some(description),
             content: std::iter::once(Deferred(message.payload.into())).chain(buffers).collect(),
-            _counted: counted,
+            counted,
         });
     }
 
@@ -167,7 +174,7 @@ impl Outbox {
     }
 
     fn count_out(&mut self, transfer: &Transfer) {
-        if transfer.header.frame_type == FrameType::Reply {
+        if transfer.header.frame_type == FrameType::Reply && transfer.counted.is_none() {
             self.replies[transfer.header.lane as usize].messages -= 1;
             self.replies[transfer.header.lane as usize].bytes -= transfer.size;
         }
@@ -178,6 +185,7 @@ impl Outbox {
         self.sent_bytes += self.frames.len() as u64;
         batch.restart(&mut self.frames);
         self.replies_in_frames.clear();
+        self.counted_frame_bytes = 0;
         self.messages_in_frames = 0;
         let mut filled = 0;
         while filled < CHUNK_BYTES && self.streams.iter().any(|stream| !stream.is_empty()) {

@@ -151,7 +151,8 @@ impl Serving {
     }
 
     fn may_start(&self, lane: Lane, outbox: &Outbox) -> bool {
-        // A peer that does not read its replies gets no more of them.
+        // A peer that does not read its replies gets no more of them. The services see to that for
+        // most replies, function by function, and this is for the rest.
         let backlog = self.budgets.limits.credit_bytes.saturating_mul(BACKLOG_IN_CREDITS);
         let tolerated = if lane.is_large() { 1 } else { REPLIES_AHEAD_OF_SMALL_REQUESTS };
         let replies = outbox.replies(lane);

@@ -1,0 +1,79 @@
+//! A runtime that can be made to behave as if every one of its threads were computing.
+
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use gradwire_core::{BoxFuture, Readiness, Runtime};
+use parking_lot::Mutex;
+
+/// While it is `Some`, no task runs and no event is delivered. It keeps the wakers for afterwards.
+#[derive(Clone, Default)]
+pub(crate) struct Jam(Arc<Mutex<Option<Vec<Waker>>>>);
+
+impl Jam {
+    pub(crate) fn wrap(&self, inner: Arc<dyn Runtime>) -> Arc<dyn Runtime> {
+        Arc::new(Jammable { inner, jam: self.clone() })
+    }
+
+    pub(crate) fn begin(&self) {
+        *self.0.lock() = Some(Vec::new());
+    }
+
+    pub(crate) fn end(&self) {
+        let held = self.0.lock().take();
+        held.into_iter().flatten().for_each(Waker::wake);
+    }
+
+    fn unless_jammed<T>(
+        &self,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        if let Some(held) = &mut *self.0.lock() {
+            if !held.iter().any(|waker| waker.will_wake(cx.waker())) {
+                held.push(cx.waker().clone());
+            }
+            return Poll::Pending;
+        }
+        poll(cx)
+    }
+}
+
+struct Jammable<T> {
+    inner: T,
+    jam: Jam,
+}
+
+impl Runtime for Jammable<Arc<dyn Runtime>> {
+    fn spawn(&self, mut task: BoxFuture<'static, ()>) {
+        let jam = self.jam.clone();
+        let task = poll_fn(move |cx| jam.unless_jammed(cx, |cx| task.as_mut().poll(cx)));
+        self.inner.spawn(Box::pin(task));
+    }
+
+    fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) -> io::Result<()> {
+        self.inner.spawn_blocking(job)
+    }
+
+    fn sleep_until(&self, deadline: Instant) -> BoxFuture<'static, ()> {
+        self.inner.sleep_until(deadline)
+    }
+
+    fn watch(&self, source: Arc<dyn AsFd + Send + Sync>) -> io::Result<Box<dyn Readiness>> {
+        Ok(Box::new(Jammable { inner: self.inner.watch(source)?, jam: self.jam.clone() }))
+    }
+}
+
+impl Readiness for Jammable<Box<dyn Readiness>> {
+    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.jam.unless_jammed(cx, |cx| self.inner.poll_readable(cx))
+    }
+
+    fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.jam.unless_jammed(cx, |cx| self.inner.poll_writable(cx))
+    }
+}
