@@ -143,3 +143,21 @@ impl Peers {
 fn unknown(message: String) -> Error {
     Error::new(ErrorKind::UnknownWorker, message)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_stays_gone_however_many_go_after_it() {
+        let worker = |number| WorkerInfo::new("w", 1, Incarnation(number)).unwrap();
+        let peers = Peers::default();
+        for gone in (0..=REMEMBERED as u64).map(worker) {
+            peers.get_or_insert(&gone);
+            peers.remove_member(&gone);
+        }
+        assert!(peers.is_gone(Incarnation(0)) && !peers.is_gone(Incarnation(u64::MAX)));
+        assert!(peers.get_or_insert(&worker(0)).check_present().is_err());
+        assert_eq!(peers.all_known().len(), REMEMBERED);
+    }
+}

@@ -109,7 +109,8 @@ impl Worker {
     ///
     /// In a fixed group it waits until all members have asked to stop and all work has ended, then
     /// releases every reference. It fails, naming it, if a member is dead. In an open group it waits
-    /// only for this worker's own work. A second call returns at once. Dropping the future stops the
+    /// only for this worker's own work, and refuses calls once that which it had at first has ended.
+    /// Replies that are on their way are delivered. A second call returns at once. Dropping the future stops the
     /// worker abruptly.
     pub async fn shutdown(&self) -> Result<()> {
         shutdown::shutdown(&self.node, None).await

@@ -201,3 +201,23 @@ impl Hub {
         self.spares.close();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_stays_gone_however_many_go_after_it() {
+        let worker = |number| WorkerInfo::new("w", 1, Incarnation(number)).unwrap();
+        let mut peers = Peers::default();
+        for gone in (0..=REMEMBERED as u64).map(worker) {
+            peers
+                .known
+                .insert(gone.incarnation(), Peer::new(Contact::new(gone.clone(), Vec::new())));
+            peers.record_gone(gone.incarnation());
+        }
+        assert_eq!(peers.known.len(), REMEMBERED);
+        assert!(peers.forgotten(&worker(0)).is_some_and(|peer| peer.gone().is_some()));
+        assert!(peers.forgotten(&worker(u64::MAX)).is_none());
+    }
+}

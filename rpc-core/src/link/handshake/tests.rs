@@ -192,6 +192,21 @@ fn the_listener_writes_and_reads_the_recorded_bytes() {
     }
 }
 
+#[test]
+fn features_and_fields_of_a_later_release_are_accepted() {
+    let ours = Side::dialler(None).introduction(None);
+    let mut later =
+        ciborium::Value::serialized(&Introduction { features: vec!["new".into()], ..ours })
+            .unwrap();
+    later.as_map_mut().unwrap().push(("novelty".into(), 1.into()));
+    let greeting = steps(None, &["listener's greeting"]);
+    let (_, sent) =
+        Side::dialler(None).run(greeting, async |handshake| handshake.tell(&later).await);
+    let (heard, _) =
+        Side::listener(None).run(sent, async |handshake| handshake.hear::<Introduction>().await);
+    assert_eq!(heard.unwrap().features, ["new"]);
+}
+
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T>, reason: &str) {
     let error = outcome.err().expect("it is refused");
