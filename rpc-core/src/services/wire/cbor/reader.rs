@@ -127,13 +127,12 @@ impl<'de> Reader<'de> {
         digits.iter().try_fold(0, append).ok_or_else(out_of_range)
     }
 
-    /// Passes an `f32` that would not survive as the `f64` of a header, if one comes next.
+    /// Passes an `f32` if one comes next. A header would widen it, which changes a signalling NaN.
     #[inline]
-    fn signalling_nan(&mut self) -> Option<f32> {
+    fn float_32(&mut self) -> Option<f32> {
         let &[FLOAT_32, a, b, c, d, ref after @ ..] = self.rest else { return None };
-        let value = Some(f32::from_be_bytes([a, b, c, d])).filter(|&value| is_signalling(value))?;
         self.rest = after;
-        Some(value)
+        Some(f32::from_be_bytes([a, b, c, d]))
     }
 
     #[inline]
@@ -166,6 +165,12 @@ impl<'de> Reader<'de> {
     fn has_short_bytes(&self) -> bool {
         matches!(Decoder::from(self.rest).pull(), Ok(Header::Bytes(Some(..=16))))
     }
+}
+
+/// It may have been sent as an `f64`, and a visitor need not take anything else.
+#[inline]
+fn visit_float_32<'de, V: Visitor<'de>>(value: f32, visitor: V) -> Result<V::Value> {
+    if is_signalling(value) { visitor.visit_f32(value) } else { visitor.visit_f64(value.into()) }
 }
 
 fn out_of_range() -> Fault {
@@ -233,8 +238,8 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        if let Some(value) = self.signalling_nan() {
-            return visitor.visit_f32(value);
+        if let Some(value) = self.float_32() {
+            return visit_float_32(value, visitor);
         }
         let header = self.header()?;
         match header {
@@ -277,8 +282,8 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
 
     #[inline]
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        if let Some(value) = self.signalling_nan() {
-            return visitor.visit_f32(value);
+        if let Some(value) = self.float_32() {
+            return visit_float_32(value, visitor);
         }
         match self.untagged_header()? {
             Header::Float(value) => visitor.visit_f64(value),

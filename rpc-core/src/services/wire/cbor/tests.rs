@@ -126,6 +126,11 @@ fn what_ciborium_carries_keeps_its_bytes() {
             edge as i8,
         ));
     }
+    for bits in (0..23)
+        .flat_map(|low| [0, 0x3380_0000, 0x3f80_0000, 0x7fc0_0000].map(|high| high | 1 << low))
+    {
+        has_ciboriums_bytes(Bits(f32::from_bits(bits), f32::from_bits(bits).into()));
+    }
     has_ciboriums_bytes((
         u128::MAX,
         i128::MAX,

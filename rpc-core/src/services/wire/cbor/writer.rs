@@ -120,11 +120,13 @@ impl<'w, 'a> Serializer for &'w mut Writer<'a> {
 
     #[inline]
     fn serialize_f32(self, value: f32) -> Result {
-        if !is_signalling(value) {
+        // A header tries a narrower float, which has no room for these bits.
+        const LOW_BITS: u32 = (1 << 13) - 1;
+        if value.to_bits() & LOW_BITS == 0 && !is_signalling(value) {
             return self.serialize_f64(value.into());
         }
-        self.bytes.push(FLOAT_32);
-        self.bytes.extend(value.to_be_bytes());
+        let [a, b, c, d] = value.to_be_bytes();
+        self.bytes.extend_from_slice(&[FLOAT_32, a, b, c, d]);
         Ok(())
     }
 
