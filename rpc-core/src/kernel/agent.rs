@@ -47,8 +47,8 @@ pub trait RpcAgent: Send + Sync + 'static {
 
     /// Finds out, in one attempt, who listens at `address`, and makes it reachable.
     ///
-    /// An error of kind [`Connection`](ErrorKind::Connection) means that a later attempt may succeed.
-    /// Dropping the future abandons the attempt.
+    /// An error of kind [`Connection`](ErrorKind::Connection) or [`Overloaded`](ErrorKind::Overloaded)
+    /// means that a later attempt may succeed. Dropping the future abandons the attempt.
     async fn introduce(&self, address: &Address) -> Result<Contact>;
 
     /// Learns where a worker listens. A worker that has sent a request here is reachable without this.

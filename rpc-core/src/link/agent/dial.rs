@@ -117,7 +117,7 @@ pub(super) async fn introduce(hub: &Hub, address: &Address) -> Result<Contact> {
                 return Err(error.context(format_args!("refused at {address}")));
             }
             Attempt::Absent(error) | Attempt::Failed(error) => failure = error,
-            Attempt::Short(error) => failure = Error::new(ErrorKind::Connection, error.message()),
+            Attempt::Short(error) => return Err(error),
             Attempt::Leaving(_) => {}
         }
     }

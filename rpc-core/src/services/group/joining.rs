@@ -147,16 +147,23 @@ impl Joining<'_> {
     ) -> Result<T> {
         let runtime = self.group.runtime();
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
+        // It is kept, since a host that gives up over it then only refuses connections.
+        let mut shortage = None;
         loop {
             let cause = match until(runtime, cut_off, attempt()).await {
                 Some(Err(error)) if error.kind() == ErrorKind::Connection => error.to_string(),
+                Some(Err(error)) if error.kind() == ErrorKind::Overloaded => {
+                    shortage.insert(error.to_string()).clone()
+                }
                 Some(outcome) => return outcome,
                 None => "there is no answer".to_owned(),
             };
             until(runtime, self.deadline, backoff.pause(runtime)).await;
             if self.deadline.is_some_and(|deadline| runtime.now() >= deadline) {
+                let earlier = shortage.filter(|earlier| *earlier != cause);
+                let earlier = earlier.map(|text| format!("; earlier, {text}")).unwrap_or_default();
                 let message = format!(
-                    "timed out waiting for the group: missing is rank 0, its host: {cause}"
+                    "timed out waiting for the group: missing is rank 0, its host: {cause}{earlier}"
                 );
                 return Err(Error::new(ErrorKind::Timeout, message));
             }
