@@ -7,8 +7,8 @@ use std::pin::pin;
 use gradwire_core::{Failure, RRef, Result, Worker, try_block_on};
 
 use crate::context::current;
+use crate::context::record::Report;
 use crate::context::state::LocalContext;
-use crate::context::tape::Report;
 use crate::engine::Engine;
 use crate::ids::ContextId;
 use crate::pass::{self, Graph};
@@ -120,8 +120,8 @@ impl<E: Engine> Context<E> {
     /// When this returns they have all arrived. The edges that the pass used are freed, so a second
     /// pass through them needs [`backward_with`](Self::backward_with) and [`Graph::Keep`].
     ///
-    /// Dropping the future cancels the pass everywhere. A pass that fails or is cancelled may leave
-    /// some of its gradients in the context.
+    /// Dropping the future cancels the pass everywhere, and closing the context fails it. A pass that
+    /// fails or is cancelled may leave some of its gradients in the context.
     pub async fn backward(&self, loss: &E::Tensor) -> Result<()> {
         self.backward_with(std::slice::from_ref(loss), Graph::Free).await
     }
@@ -140,17 +140,17 @@ impl<E: Engine> Context<E> {
     /// the pass.
     pub async fn backward_from(&self, loss: &RRef<E::Tensor>, graph: Graph) -> Result<()> {
         self.check_open()?;
-        self.enter(|| pass::start_on_owner(&self.0, loss, graph)).await
+        self.0.tape.while_open(self.enter(|| pass::start_on_owner(&self.0, loss, graph))).await
     }
 
     /// The gradient that this worker has for `parameter`, if any. It must not be changed in place.
     pub fn gradient(&self, parameter: &E::Tensor) -> Result<Option<E::Gradient>> {
-        self.0.tape.with(|recorded| recorded.gradients.get(&E::id(parameter)).cloned())
+        self.0.tape.gradient(parameter)
     }
 
     /// Removes the gradient of `parameter`, so that the next pass starts it afresh.
     pub fn take_gradient(&self, parameter: &E::Tensor) -> Result<Option<E::Gradient>> {
-        self.0.tape.with(|recorded| recorded.gradients.remove(&E::id(parameter)))
+        self.0.tape.take_gradient(parameter)
     }
 
     /// What the context has recorded on this worker.

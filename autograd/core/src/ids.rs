@@ -59,13 +59,23 @@ pub(crate) struct PassSerial(pub(crate) u64);
 pub(crate) type PassId = (Incarnation, PassSerial);
 
 /// Numbers the edges that begin on one worker in one context, in the order of time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 #[serde(transparent)]
 pub(crate) struct EdgeSerial(pub(crate) u64);
 
 impl EdgeSerial {
     /// A pass treats its losses as edges that are later than any other, numbered from here.
     const FIRST_LOSS: u64 = 1 << 63;
+
+    pub(crate) fn next(self) -> Self {
+        Self(self.0.saturating_add(1))
+    }
+
+    pub(crate) fn previous(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
 
     pub(crate) fn of_loss(index: usize) -> Self {
         Self(Self::FIRST_LOSS + index as u64)

@@ -28,7 +28,7 @@ mod pass;
 pub mod tensor;
 mod updates;
 
-pub use context::tape::Report;
+pub use context::record::Report;
 pub use engine::Engine;
 pub use handle::Context;
 pub use ids::ContextId;

@@ -17,6 +17,11 @@ pub(crate) fn peak_memory() -> Outcome<usize> {
     Ok(status("VmHWM:")? << 10)
 }
 
+/// How many bytes are mapped, used or not.
+pub(crate) fn address_space() -> Outcome<usize> {
+    Ok(status("VmSize:")? << 10)
+}
+
 fn status(field: &str) -> Outcome<usize> {
     let status = fs::read_to_string("/proc/self/status")?;
     let value = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());

@@ -7,11 +7,13 @@
 
 mod tensor;
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
+use std::sync::OnceLock;
 
 use gradwire_autograd::Engine;
-use gradwire_autograd::engine::{Role, Sweep, TensorId, adopt_incoming, mark_outgoing};
+use gradwire_autograd::engine::{Receipt, Role, Sweep, TensorId, adopt_incoming, mark_outgoing};
 use gradwire_core::wire::{self, Foreign};
 use gradwire_core::{Buffer, Error, ErrorKind, Result};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -43,27 +45,13 @@ impl Engine for Tiny {
         Ok((loss.values().len() == 1).then(|| loss.like(vec![1.0])))
     }
 
-    fn trace(roots: &[Tensor], mut visit: impl FnMut(usize, TensorId)) -> Result<()> {
-        for (index, share) in shares(roots).into_iter().enumerate() {
-            let computed = share.into_iter().filter(|tensor| Self::role(tensor) == Role::Computed);
-            computed.for_each(|tensor| visit(index, tensor.id()));
-        }
+    fn trace(roots: &[Tensor], visit: impl FnMut(usize, TensorId)) -> Result<()> {
+        trace(roots, visit);
         Ok(())
     }
 
     async fn backward(sweep: Sweep<Self>) -> Result<()> {
-        let mut sums = Sums::default();
-        for (index, (root, share)) in zip(sweep.roots(), shares(sweep.roots())).enumerate().rev() {
-            sums.add(root, sweep.seed(index).await?)?;
-            sums.differentiate(&share, |leaf, gradient| match leaf.op() {
-                Op::Received => sweep.send_back(leaf.id(), gradient),
-                _ => {
-                    sweep.deposit(leaf.id(), gradient);
-                    Ok(())
-                }
-            })?;
-        }
-        Ok(())
+        backward(sweep).await
     }
 
     fn accumulate(total: &Tensor, more: &Tensor) -> Result<Tensor> {
@@ -73,6 +61,42 @@ impl Engine for Tiny {
     fn copy(tensor: &Tensor) -> Result<Tensor> {
         Ok(tensor.like(tensor.values().to_vec()))
     }
+
+    fn on_received(tensor: &Tensor, receipt: impl FnOnce() -> Receipt) {
+        if let Op::Received(place) = tensor.op() {
+            place.get_or_init(receipt);
+        }
+    }
+}
+
+/// [`Tiny`], or an engine of the suite whose tensors wrap its.
+pub(crate) trait Based:
+    Engine<Tensor: Borrow<Tensor> + From<Tensor>, Gradient: From<Tensor>>
+{
+}
+
+impl Based for Tiny {}
+
+pub(crate) fn trace(roots: &[impl Borrow<Tensor>], mut visit: impl FnMut(usize, TensorId)) {
+    for (index, share) in shares(roots).into_iter().enumerate() {
+        let computed = share.into_iter().filter(|tensor| Tiny::role(tensor) == Role::Computed);
+        computed.for_each(|tensor| visit(index, tensor.id()));
+    }
+}
+
+pub(crate) async fn backward<E: Based>(sweep: Sweep<E>) -> Result<()> {
+    let mut sums = Sums::default();
+    for (index, (root, share)) in zip(sweep.roots(), shares(sweep.roots())).enumerate().rev() {
+        sums.add(root.borrow(), Tensor::clone(sweep.seed(index).await?.borrow()))?;
+        sums.differentiate(&share, |leaf, gradient| match leaf.op() {
+            Op::Received(_) => sweep.send_back(leaf.id(), gradient.into()),
+            _ => {
+                sweep.deposit(leaf.id(), gradient.into());
+                Ok(())
+            }
+        })?;
+    }
+    Ok(())
 }
 
 /// The gradients of the sum of the elements of `loss`, by parameter, with no worker involved.
@@ -87,7 +111,7 @@ pub fn local_gradients(loss: &Tensor) -> Result<BTreeMap<TensorId, Tensor>> {
 }
 
 /// For each root, the tensors that it is the first to reach, newest first.
-fn shares(roots: &[Tensor]) -> Vec<Vec<&Tensor>> {
+fn shares(roots: &[impl Borrow<Tensor>]) -> Vec<Vec<&Tensor>> {
     let mut seen = BTreeSet::new();
     let share = |root| {
         let (mut share, mut pending) = (Vec::<&Tensor>::new(), vec![root]);
@@ -100,7 +124,7 @@ fn shares(roots: &[Tensor]) -> Vec<Vec<&Tensor>> {
         share.sort_unstable_by_key(|tensor| std::cmp::Reverse(tensor.id()));
         share
     };
-    roots.iter().map(share).collect()
+    roots.iter().map(Borrow::borrow).map(share).collect()
 }
 
 /// The gradients that have been summed so far.
@@ -143,22 +167,36 @@ impl Sums {
 
 impl Foreign<Tiny> for Tensor {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let index = wire::attach(Some(self.id().0), || {
-            let mut buffer = Buffer::from_vec(self.values().to_vec());
-            mark_outgoing::<Tiny>(&mut buffer, self, None);
-            Ok(buffer)
-        });
-        (self.precision(), index.map_err(ser::Error::custom)?).serialize(serializer)
+        serialize::<Tiny, S>(self, serializer)
     }
 
     fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (precision, index) = Deserialize::deserialize(deserializer)?;
-        let make = |buffer: Buffer, role| {
-            let op = if role == Role::Computed { Op::Received } else { Op::Constant };
-            Ok(Self::new(buffer.into_vec()?, precision, op, Vec::new()))
-        };
-        wire::adopt(index, |buffer| adopt_incoming::<Tiny>(buffer, make)).map_err(de::Error::custom)
+        deserialize::<Tiny, D>(deserializer)
     }
+}
+
+pub(crate) fn serialize<E: Based, S: Serializer>(
+    sent: &E::Tensor,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let tensor: &Tensor = sent.borrow();
+    let index = wire::attach(Some(tensor.id().0), || {
+        let mut buffer = Buffer::from_vec(tensor.values().to_vec());
+        mark_outgoing::<E>(&mut buffer, sent, None);
+        Ok(buffer)
+    });
+    (tensor.precision(), index.map_err(ser::Error::custom)?).serialize(serializer)
+}
+
+pub(crate) fn deserialize<'de, E: Based, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<E::Tensor, D::Error> {
+    let (precision, index) = Deserialize::deserialize(deserializer)?;
+    let make = |buffer: Buffer, role| {
+        let op = if role == Role::Computed { Op::Received(OnceLock::new()) } else { Op::Constant };
+        Ok(Tensor::new(buffer.into_vec()?, precision, op, Vec::new()).into())
+    };
+    wire::adopt(index, |buffer| adopt_incoming::<E>(buffer, make)).map_err(de::Error::custom)
 }
 
 #[cfg(test)]

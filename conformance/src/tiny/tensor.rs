@@ -3,10 +3,10 @@
 use std::fmt;
 use std::iter::zip;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use gradwire_autograd::engine::TensorId;
+use gradwire_autograd::engine::{Receipt, TensorId};
 use gradwire_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +37,7 @@ struct Node {
 pub(super) enum Op {
     Constant,
     Parameter,
-    Received,
+    Received(OnceLock<Receipt>),
     Add,
     Mul,
     Tanh,
@@ -176,7 +176,7 @@ impl Tensor {
     pub(super) fn derive(&self, gradient: &[f64]) -> Result<Vec<Vec<f64>>> {
         let input = |index: usize| self.inputs()[index].values();
         Ok(match self.op() {
-            Op::Constant | Op::Parameter | Op::Received => Vec::new(),
+            Op::Constant | Op::Parameter | Op::Received(_) => Vec::new(),
             Op::Add => vec![gradient.to_vec(), gradient.to_vec()],
             Op::Mul => vec![product(gradient, input(1)), product(gradient, input(0))],
             Op::Tanh => {

@@ -4,22 +4,24 @@
 //! joined in order. candle sorts depth first, so it meets them last to first, and finishes what only
 //! the later roots reach before it asks for an earlier seed.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::sync::{Arc, OnceLock, Weak};
 
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, CustomOp1, Device, Layout, Shape, Storage, Tensor};
 use futures_util::FutureExt;
-use gradwire_autograd_core::engine::{Engine, Sweep, TensorId};
-use gradwire_core::{Error, ErrorKind, Result, block_on};
+use gradwire_autograd_core::engine::{Engine, Receipt, Sweep, TensorId, on_large_stack};
+use gradwire_core::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
+use super::coroutine;
 use super::gradient::Gradient;
-use super::stack::on_deep_stack;
 use super::types::Candle;
+use super::waiting::WaitingSweeps;
 use crate::error::error;
 
 /// A graph of fewer operations can be dropped on any thread's own stack.
-const SHALLOW_OPERATIONS: usize = 1024;
+const SHALLOW_OPERATIONS: usize = 4096;
 
 struct Active {
     sweep: Sweep<Candle>,
@@ -30,6 +32,9 @@ struct Active {
 thread_local! {
     /// The sweep that candle is running on this thread, since it passes its ops no state.
     static ACTIVE: RefCell<Option<Active>> = const { RefCell::new(None) };
+    /// The tensor that this thread last received, and the place in its op for its receipt. candle
+    /// gives no way from a tensor to its op.
+    static LAST_RECEIVED: Cell<Option<(TensorId, Weak<OnceLock<Receipt>>)>> = const { Cell::new(None) };
 }
 
 /// Calls `work` with this thread's sweep. In a program's own `backward` there is none.
@@ -43,40 +48,53 @@ fn with_sweep<T>(work: impl FnOnce(&Sweep<Candle>) -> Result<T>) -> candle_core:
     })
 }
 
-pub(super) fn run(sweep: &Sweep<Candle>) -> Result<()> {
-    struct Restore(Option<Active>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            drop(ACTIVE.replace(self.0.take()));
-        }
-    }
+pub(super) async fn run(sweep: Sweep<Candle>) -> Result<()> {
     // Parameters that were sent as they are get their seeds, and candle need not run.
     if sweep.roots().iter().all(Tensor::is_variable) {
         for (index, root) in sweep.roots().iter().enumerate() {
-            sweep.deposit(Candle::id(root), Gradient::Dense(seed(sweep, index)?));
+            let seed = fit(sweep.seed(index).await?, root)?;
+            sweep.deposit(Candle::id(root), Gradient::Dense(seed));
         }
         return Ok(());
     }
+    if sweep.is_ready() {
+        return on_large_stack(|| differentiate(&sweep));
+    }
+    // candle's backward is one call, so it keeps a stack while it waits for a seed.
+    let operations =
+        || on_large_stack(|| Ok(join(sweep.roots()).map_err(error)?.0.sorted_nodes().len()));
+    let (waiting, own) = (sweep.worker_local::<WaitingSweeps>(), sweep.clone());
+    waiting.run(&**sweep.worker().runtime(), operations, move || differentiate(&own)).await
+}
+
+/// Puts back the sweep that was active on this thread.
+struct Restore(Option<Active>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        drop(ACTIVE.replace(self.0.take()));
+    }
+}
+
+fn differentiate(sweep: &Sweep<Candle>) -> Result<()> {
     let _outer = Restore(ACTIVE.replace(Some(Active { sweep: sweep.clone(), failure: None })));
-    on_deep_stack(|| {
-        let (joint, _) = join(sweep.roots()).map_err(error)?;
-        let nodes = joint.sorted_nodes();
-        if nodes.len() > SHALLOW_OPERATIONS {
-            sweep.keep_roots();
+    let (joint, _) = join(sweep.roots()).map_err(error)?;
+    let nodes = joint.sorted_nodes();
+    if nodes.len() > SHALLOW_OPERATIONS {
+        sweep.keep_roots();
+    }
+    let mut store = joint.backward().map_err(|cause| {
+        let ours = ACTIVE.with_borrow_mut(|active| active.as_mut()?.failure.take());
+        ours.unwrap_or_else(|| error(cause))
+    })?;
+    // The store has entries for constants too.
+    for variable in nodes.into_iter().filter(|node| node.is_variable()) {
+        if let Some(gradient) = store.remove(variable) {
+            sweep.check_unchanged(Candle::id(variable))?;
+            sweep.deposit(Candle::id(variable), Gradient::Dense(gradient.detach()));
         }
-        let mut store = joint.backward().map_err(|cause| {
-            let ours = ACTIVE.with_borrow_mut(|active| active.as_mut()?.failure.take());
-            ours.unwrap_or_else(|| error(cause))
-        })?;
-        // The store has entries for constants too.
-        for variable in nodes.into_iter().filter(|node| node.is_variable()) {
-            if let Some(gradient) = store.remove(variable) {
-                sweep.check_unchanged(Candle::id(variable))?;
-                sweep.deposit(Candle::id(variable), Gradient::Dense(gradient.detach()));
-            }
-        }
-        Ok(())
-    })
+    }
+    Ok(())
 }
 
 pub(super) fn trace(
@@ -86,7 +104,7 @@ pub(super) fn trace(
     if roots.is_empty() {
         return Ok(());
     }
-    on_deep_stack(|| {
+    on_large_stack(|| {
         let (joint, scalars) = join(roots)?;
         // From the leaves up, each root's scalar follows the nodes that it is the first to reach.
         let mut nodes = joint.sorted_nodes().into_iter().rev();
@@ -117,8 +135,16 @@ fn anchor() -> Tensor {
 }
 
 fn seed(sweep: &Sweep<Candle>, index: usize) -> Result<Tensor> {
-    let seed = sweep.seed(index).now_or_never().unwrap_or_else(|| block_on(sweep.seed(index)))?;
-    let root = &sweep.roots()[index];
+    let seed = sweep.seed(index).now_or_never().unwrap_or_else(|| {
+        // Other sweeps use this thread meanwhile.
+        let _this = Restore(ACTIVE.take());
+        coroutine::wait(sweep.seed(index))
+    })?;
+    fit(seed, &sweep.roots()[index])
+}
+
+/// Checks that `seed` can be the gradient of `root`, and brings it to its device.
+fn fit(seed: Tensor, root: &Tensor) -> Result<Tensor> {
     if (seed.dtype(), seed.shape()) != (root.dtype(), root.shape()) {
         let describe = |tensor: &Tensor| format!("{:?} {:?}", tensor.dtype(), tensor.shape());
         let (seed, root) = (describe(&seed), describe(root));
@@ -160,10 +186,26 @@ impl candle_core::CustomOp2 for Root {
 
 /// Makes a received tensor of `elements`, without copying them.
 pub(super) fn received(elements: CpuStorage, shape: Shape) -> candle_core::Result<Tensor> {
-    anchor().apply_op1(Receive(Mutex::new(Some((elements, shape)))))
+    let receipt = Arc::default();
+    let place = Arc::downgrade(&receipt);
+    let elements = Mutex::new(Some((elements, shape)));
+    let tensor = anchor().apply_op1(Receive { elements, _receipt: receipt })?;
+    LAST_RECEIVED.set(Some((Candle::id(&tensor), place)));
+    Ok(tensor)
 }
 
-struct Receive(Mutex<Option<(CpuStorage, Shape)>>);
+/// Ties `receipt` to the op of a tensor that has just been [`received`]. Every graph over it holds that.
+pub(super) fn keep_receipt(tensor: &Tensor, receipt: impl FnOnce() -> Receipt) {
+    let last = LAST_RECEIVED.take().filter(|(id, _)| *id == Candle::id(tensor));
+    if let Some(place) = last.and_then(|(_, place)| place.upgrade()) {
+        place.get_or_init(receipt);
+    }
+}
+
+struct Receive {
+    elements: Mutex<Option<(CpuStorage, Shape)>>,
+    _receipt: Arc<OnceLock<Receipt>>,
+}
 
 impl CustomOp1 for Receive {
     fn name(&self) -> &'static str {
@@ -171,7 +213,10 @@ impl CustomOp1 for Receive {
     }
 
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
-        self.0.lock().take().ok_or_else(|| candle_core::Error::msg("a tensor was received twice"))
+        self.elements
+            .lock()
+            .take()
+            .ok_or_else(|| candle_core::Error::msg("a tensor was received twice"))
     }
 
     fn bwd(

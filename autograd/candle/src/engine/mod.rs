@@ -1,20 +1,23 @@
 //! candle as an [`Engine`].
 //!
-//! Each file uses only those before it: [`types`], [`gradient`], [`stack`], [`description`],
-//! [`backward`], [`lending`], [`wire`].
+//! Each file uses only those before it: [`types`], [`gradient`], [`coroutine`], [`waiting`],
+//! [`description`], [`backward`], [`lending`], [`wire`].
 
 mod backward;
+mod coroutine;
 pub(crate) mod description;
 mod gradient;
 mod lending;
-mod stack;
 mod types;
+mod waiting;
 mod wire;
 
 use std::hash::{Hash, Hasher};
 
 use candle_core::Tensor;
-use gradwire_autograd_core::engine::{Engine, Role, StorageId, Sweep, TensorId};
+use gradwire_autograd_core::engine::{
+    Engine, Receipt, Role, StorageId, Sweep, TensorId, on_large_stack,
+};
 use gradwire_core::Result;
 
 pub use self::backward::deposit;
@@ -66,15 +69,18 @@ impl Engine for Candle {
     }
 
     async fn backward(sweep: Sweep<Self>) -> Result<()> {
-        if sweep.is_ready() {
-            return backward::run(&sweep);
-        }
-        // candle's backward is one call, so it can wait for a seed only by blocking.
-        sweep.clone().worker().spawn_blocking(move || Ok(backward::run(&sweep)?)).await
+        backward::run(sweep).await
     }
 
     fn accumulate(total: &Gradient, more: &Gradient) -> Result<Gradient> {
         total.add(more).map_err(error)
+    }
+
+    fn gradient_size(gradient: &Gradient) -> usize {
+        match gradient {
+            Gradient::Dense(values) => values.elem_count(),
+            Gradient::Rows(rows) => rows.values().elem_count(),
+        }
     }
 
     fn copy(tensor: &Tensor) -> Result<Tensor> {
@@ -83,8 +89,12 @@ impl Engine for Candle {
 
     fn discard(tensor: Tensor) {
         if tensor.track_op() && !tensor.is_variable() {
-            stack::on_deep_stack(|| drop(tensor));
+            on_large_stack(|| drop(tensor));
         }
+    }
+
+    fn on_received(tensor: &Tensor, receipt: impl FnOnce() -> Receipt) {
+        backward::keep_receipt(tensor, receipt);
     }
 
     fn storage(parameter: &Tensor) -> Option<StorageId> {

@@ -66,9 +66,9 @@ impl<E: Engine> Ambient for RequestState<E> {
         enter(&self.update_log, self.tape.as_ref(), work);
     }
 
-    fn on_reply(&self, _caller: &WorkerInfo, reply: &mut Message) -> Result<()> {
+    fn on_reply(&self, caller: &WorkerInfo, reply: &mut Message) -> Result<()> {
         if let Some(tape) = &self.tape {
-            headers::write_reply(tape, reply);
+            headers::write_edges(tape, caller, reply)?;
         }
         self.update_log.copy_lent_parameters::<E>(reply);
         Ok(())

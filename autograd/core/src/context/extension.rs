@@ -9,6 +9,7 @@ use gradwire_core::{
 
 use super::headers;
 use super::state::WorkerState;
+use super::tape::Closing;
 use crate::engine::Engine;
 
 impl<E: Engine> Extension for WorkerState<E> {
@@ -17,8 +18,11 @@ impl<E: Engine> Extension for WorkerState<E> {
     }
 
     fn on_call(&self, call: &CallInfo<'_>, request: &mut Message) -> Result<Option<ReplyHook>> {
-        let tape = if call.control { None } else { self.current() };
-        let tape = tape.filter(|tape| headers::write_request(tape, call.peer, request));
+        self.stacks.make_current();
+        let tape = match if call.control { None } else { self.current() } {
+            Some(tape) if headers::write_request(&tape, call.peer, request)? => Some(tape),
+            _ => None,
+        };
         self.update_log.copy_lent_parameters::<E>(request);
         Ok(tape.map(|tape| {
             let callee = call.peer.clone();
@@ -33,6 +37,7 @@ impl<E: Engine> Extension for WorkerState<E> {
         call: &CallInfo<'_>,
         request: &mut Message,
     ) -> Result<Option<Arc<dyn Ambient>>> {
+        self.stacks.make_current();
         let tape = match headers::read_context(request)? {
             Some(origin) => self.admit(call.worker, origin, call.peer)?,
             None => None,
@@ -48,7 +53,9 @@ impl<E: Engine> Extension for WorkerState<E> {
 
     fn on_stop(&self) {
         let tapes = self.table.lock().stop();
-        tapes.iter().for_each(|tape| drop(tape.close()));
+        self.stacks.make_current();
+        // All are closed before any is dropped, since destructors may be slow.
+        drop(Vec::from_iter(tapes.iter().map(|tape| tape.close(Closing::WorkerStopped))));
     }
 
     fn counts(&self) -> Vec<(&'static str, u64)> {

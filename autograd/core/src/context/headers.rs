@@ -2,19 +2,25 @@
 //!
 //! The context header is its serial (`u64`), then the opener's incarnation (`u64`), rank (`u32`) and
 //! name. The edge header is the serial of the first edge (`u64`), then the index of each edge's
-//! buffer (`u32`); serials count up from the first.
+//! buffer (`u32`); serials count up from the first. The header of unused edges lists the serials
+//! (`u64`) of edges that began on the message's receiver, and along which no gradient will come.
 
 use std::sync::Arc;
 
 use gradwire_core::{Error, ErrorKind, HeaderId, Incarnation, Message, Result, WorkerInfo};
 use smallvec::SmallVec;
 
-use super::tape::{Recorded, Tape};
-use crate::engine::{Engine, Incoming, Outgoing};
+use super::record::Roots;
+use super::tape::Tape;
+use crate::engine::{Engine, Held, Incoming, Outgoing, Role, contain};
 use crate::ids::{ContextSerial, Edge, EdgeSerial};
 
 const CONTEXT: HeaderId = HeaderId(32);
 const EDGES: HeaderId = HeaderId(33);
+const UNUSED: HeaderId = HeaderId(34);
+
+/// How many unused edges one message names. The rest go with the next.
+const MOST_UNUSED: usize = 4096;
 
 type Bytes = SmallVec<[u8; 48]>;
 
@@ -26,42 +32,53 @@ pub(crate) fn write_request<E: Engine>(
     tape: &Tape<E>,
     callee: &WorkerInfo,
     request: &mut Message,
-) -> bool {
-    let recorded = tape.with(|recorded| {
-        recorded.add_callee(callee);
-        write_edges(tape, recorded, request);
-    });
-    if recorded.is_ok() {
-        let mut value = Bytes::new();
-        value.extend_from_slice(&tape.id.serial.0.to_le_bytes());
-        value.extend_from_slice(&tape.id.opener.0.to_le_bytes());
-        value.extend_from_slice(&tape.opener.rank().to_le_bytes());
-        value.extend_from_slice(tape.opener.name().as_bytes());
-        request.headers.insert(CONTEXT, &value);
+) -> Result<bool> {
+    if tape.with(|recorded| recorded.add_callee(callee)).is_err() {
+        return Ok(false);
     }
-    recorded.is_ok()
-}
-
-pub(crate) fn write_reply<E: Engine>(tape: &Tape<E>, reply: &mut Message) {
-    if !reply.buffers.is_empty() {
-        // Once the context has closed, tensors travel as constants.
-        let _ = tape.with(|recorded| write_edges(tape, recorded, reply));
-    }
-}
-
-fn write_edges<E: Engine>(tape: &Tape<E>, recorded: &mut Recorded<E>, message: &mut Message) {
+    write_edges(tape, callee, request)?;
     let mut value = Bytes::new();
-    for (index, buffer) in (0u32..).zip(&message.buffers) {
-        let Some(Outgoing::<E> { source: Some(source), .. }) = buffer.tag() else { continue };
-        let serial = recorded.add_sent(source, tape.update_log.now());
-        if value.is_empty() {
-            value.extend_from_slice(&serial.0.to_le_bytes());
+    value.extend_from_slice(&tape.id.serial.0.to_le_bytes());
+    value.extend_from_slice(&tape.id.opener.0.to_le_bytes());
+    value.extend_from_slice(&tape.opener.rank().to_le_bytes());
+    value.extend_from_slice(tape.opener.name().as_bytes());
+    request.headers.insert(CONTEXT, &value);
+    Ok(true)
+}
+
+/// Makes edges of the tensors in `message` that need gradients, and tells `to` which of its own are unused.
+pub(crate) fn write_edges<E: Engine>(
+    tape: &Tape<E>,
+    to: &WorkerInfo,
+    message: &mut Message,
+) -> Result<()> {
+    let mut sources = SmallVec::<[(u32, Roots<E>, bool); 2]>::new();
+    contain(|| {
+        for (index, buffer) in (0u32..).zip(&message.buffers) {
+            let Some(Outgoing::<E> { source: Some(source), .. }) = buffer.tag() else { continue };
+            let has_graph = E::role(&source[0]) == Role::Computed;
+            sources.push((index, Arc::new(Held::from(&**source)), has_graph));
         }
-        value.extend_from_slice(&index.to_le_bytes());
-    }
-    if !value.is_empty() {
+    })?;
+    let recorded = tape.with(|recorded| {
+        let first = recorded.next_serial();
+        for (_, source, has_graph) in &sources {
+            recorded.add_sent(source.clone(), *has_graph, tape.update_log.now());
+        }
+        (first, recorded.take_unused(to.incarnation(), MOST_UNUSED))
+    });
+    // Once the context has closed, tensors travel as constants.
+    let Ok((first, unused)) = recorded else { return Ok(()) };
+    if !sources.is_empty() {
+        let indices = sources.iter().flat_map(|(index, ..)| index.to_le_bytes());
+        let value: Bytes = first.0.to_le_bytes().into_iter().chain(indices).collect();
         message.headers.insert(EDGES, &value);
     }
+    if !unused.is_empty() {
+        let value: Bytes = unused.iter().flat_map(|serial| serial.0.to_le_bytes()).collect();
+        message.headers.insert(UNUSED, &value);
+    }
+    Ok(())
 }
 
 pub(crate) fn read_context(request: &Message) -> Result<Option<Origin>> {
@@ -78,12 +95,17 @@ pub(crate) fn read_context(request: &Message) -> Result<Option<Origin>> {
     value.map(|value| parse(value).ok_or_else(|| malformed("gradient context"))).transpose()
 }
 
-/// Tags the buffers that end edges, so that their tensors are recorded as they are decoded.
+/// Tags the buffers that end edges, so that their tensors are recorded as they are decoded, and
+/// frees the edges that `sender` has no use for.
 pub(crate) fn read_edges<E: Engine>(
     tape: &Arc<Tape<E>>,
     sender: &WorkerInfo,
     message: &mut Message,
 ) -> Result<()> {
+    if let Some(value) = message.headers.get(UNUSED) {
+        let (serials, []) = value.as_chunks() else { return Err(malformed("unused edges")) };
+        tape.free_unused(serials.iter().map(|serial| EdgeSerial(u64::from_le_bytes(*serial))));
+    }
     let Some(value) = message.headers.get(EDGES) else { return Ok(()) };
     let malformed = || malformed("edges");
     let (first, indices) = value.split_first_chunk().ok_or_else(malformed)?;

@@ -12,8 +12,9 @@ use gradwire_core::{Builder, Error, ErrorKind, RemoteFn, Result, Worker, WorkerI
 
 use super::closed::OpenContexts;
 use super::headers::Origin;
+use super::record::Recorded;
 use super::state::WorkerState;
-use super::tape::Tape;
+use super::tape::{Closing, Tape};
 use crate::engine::Engine;
 use crate::ids::{ContextId, ContextSerial};
 
@@ -107,12 +108,11 @@ impl<E: Engine> WorkerState<E> {
         // Even if it has not come yet: a release can overtake the request that brings its context.
         let too_many_gaps = could_return && table.mark_closed(id, || worker.roster());
         drop(table);
-        if let Some(tape) = tape {
-            close(worker, &tape, told_by);
-        }
         if too_many_gaps {
             enrol::<E>(worker, opener.clone(), Vec::new());
         }
+        self.stacks.make_current();
+        drop(tape.and_then(|tape| close(worker, &tape, told_by)));
     }
 
     pub(super) fn peer_gone(&self, worker: &Worker, peer: &WorkerInfo) {
@@ -122,10 +122,23 @@ impl<E: Engine> WorkerState<E> {
         drop(table);
         // Each worker decides for itself who is dead, so those further on are not told to release.
         let mut dependants = BTreeMap::<_, Vec<_>>::new();
+        let mut records = Vec::new();
         for tape in abandoned {
-            for callee in tape.close().into_iter().flat_map(|recorded| recorded.callees) {
-                dependants.entry(callee).or_default().push(tape.id.serial);
+            let Some(recorded) = tape.close(Closing::OpenerLost) else { continue };
+            for callee in &recorded.callees {
+                dependants.entry(callee.clone()).or_default().push(tape.id.serial);
             }
+            records.push(recorded);
+        }
+        if !records.is_empty() {
+            // Others have yet to hear of the death, and are not to wait for destructors.
+            let stacks = self.stacks.clone();
+            let task = worker.spawn(async move {
+                stacks.make_current();
+                drop(records);
+                Ok(())
+            });
+            task.detach();
         }
         for (callee, serials) in dependants {
             if callee != *peer && callee != *worker.info() {
@@ -138,12 +151,18 @@ impl<E: Engine> WorkerState<E> {
     }
 }
 
-fn close<E: Engine>(worker: &Worker, tape: &Tape<E>, told_by: Option<&WorkerInfo>) {
-    let Some(recorded) = tape.close() else { return };
+/// Closes a context whose body has ended, and gives what is left to drop.
+fn close<E: Engine>(
+    worker: &Worker,
+    tape: &Tape<E>,
+    told_by: Option<&WorkerInfo>,
+) -> Option<Recorded<E>> {
+    let recorded = tape.close(Closing::BodyEnded)?;
     let informed = [Some(worker.info()), Some(&tape.opener), told_by];
     for callee in recorded.callees.iter().filter(|callee| !informed.contains(&Some(callee))) {
         worker.deliver(callee, RELEASE, (tape.opener.clone(), tape.id.serial)).detach();
     }
+    Some(recorded)
 }
 
 /// Asks `opener` to sponsor `serials`, and closes what it says has closed.
@@ -170,7 +189,7 @@ fn enrol<E: Engine>(worker: &Worker, opener: WorkerInfo, serials: Vec<ContextSer
             }
         };
         let ended = state.table.lock().learn(opener.incarnation(), &open);
-        ended.iter().for_each(|tape| close(worker, tape, None));
+        drop(Vec::from_iter(ended.iter().map(|tape| close(worker, tape, None))));
         Ok(())
     });
     task.detach();

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::current::RequestState;
 use super::table::Table;
 use super::tape::Tape;
-use crate::engine::Engine;
+use crate::engine::{Engine, EngineState, LargeStacks};
 use crate::ids::ContextId;
 use crate::parameter::UpdateLog;
 
@@ -21,6 +21,8 @@ pub(crate) struct WorkerState<E: Engine> {
     pub(crate) update_log: Arc<UpdateLog>,
     /// The state of every request that is in no context.
     pub(super) outside: Arc<RequestState<E>>,
+    pub(crate) stacks: Arc<LargeStacks>,
+    pub(crate) engine_state: EngineState,
     pub(crate) passes_begun: AtomicU64,
     pub(crate) passes_running: AtomicU64,
 }
@@ -32,13 +34,15 @@ impl<E: Engine> WorkerState<E> {
             table: Mutex::default(),
             outside: Arc::new(RequestState::new(update_log.clone(), None)),
             update_log,
+            stacks: Arc::default(),
+            engine_state: EngineState::default(),
             passes_begun: AtomicU64::new(0),
             passes_running: AtomicU64::new(0),
         }
     }
 
     pub(crate) fn of(worker: &Worker) -> Result<Arc<Self>> {
-        worker.extension().ok_or_else(|| {
+        worker.extension::<Self>().inspect(|state| state.stacks.make_current()).ok_or_else(|| {
             let (worker, engine) = (worker.info(), std::any::type_name::<E>());
             let message = format!(
                 "worker {worker} has no gradient contexts for `{engine}`: \

@@ -1,42 +1,37 @@
-//! One worker's record of one context.
+//! One worker's record of one context, and the work on it that needs the engine.
+//!
+//! The engine never runs under the lock. So each job takes what it needs from the record, works on
+//! that, and then brings its result to a record that others may have changed meanwhile.
 
-use std::any::Any;
+use std::pin::pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use event_listener::Event;
+use futures_util::future::select;
 use gradwire_core::{Error, ErrorKind, Result, WorkerInfo};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
-use super::plan::Plan;
-use crate::engine::{EdgeRecorder, Engine, Held, Role, TensorId};
-use crate::ids::{ContextId, ContextSerial, Edge, EdgeSerial, PassId};
+use super::overlaps::Walk;
+use super::record::{Recorded, Roots};
+use super::total::{Arithmetic, Total};
+use crate::engine::{
+    EdgeRecorder, Engine, Guarded, Held, Receipt, ReceiptIssuer, TensorId, contain,
+};
+use crate::ids::{ContextId, ContextSerial, Edge, EdgeSerial};
 use crate::parameter::{Moment, UpdateLog};
 
-/// What a context has recorded on one worker.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Report {
-    /// How many edges begin here: tensors that were sent and need gradients.
-    pub edges_out: u64,
-    /// How many edges end here.
-    pub edges_in: u64,
-    /// How many gradients have come back along the edges that begin here, over all passes.
-    pub gradients_in: u64,
-    /// How many parameters have a gradient here.
-    pub parameters: u64,
-    /// The workers to which this one has carried the context, by rank.
-    pub callees: Vec<WorkerInfo>,
-}
+/// The program may be left with the last handle to a graph of this many operations, and drop it on
+/// any thread's own stack.
+const SHALLOW_OPERATIONS: usize = 4096;
 
-/// Where an edge begins.
-pub(crate) enum Sent<E: Engine> {
-    Held {
-        tensor: Held<E>,
-        at: Moment,
-    },
-    /// A pass has freed the graph. These are the edges that it led to, which the same pass may
-    /// still have to discover.
-    Spent(Arc<[Edge]>),
+/// Why a context has closed on this worker.
+#[derive(Clone, Copy)]
+pub(crate) enum Closing {
+    BodyEnded,
+    OpenerLost,
+    WorkerStopped,
 }
 
 pub(crate) struct Tape<E: Engine> {
@@ -45,57 +40,48 @@ pub(crate) struct Tape<E: Engine> {
     /// When the context reached this worker.
     pub(crate) since: Moment,
     pub(crate) update_log: Arc<UpdateLog>,
-    /// `None` once the context has closed.
-    recorded: Mutex<Option<Recorded<E>>>,
-}
-
-pub(crate) struct Recorded<E: Engine> {
-    /// By serial.
-    pub(crate) sent: Vec<Sent<E>>,
-    /// The edges with a graph that was still held when they were last listed, and all later ones.
-    unspent: Vec<EdgeSerial>,
-    pub(crate) received: FxHashMap<TensorId, Edge>,
-    pub(crate) gradients: FxHashMap<TensorId, E::Gradient>,
-    pub(crate) gradients_in: u64,
-    /// Sorted. They are told when the context closes.
-    pub(crate) callees: Vec<WorkerInfo>,
-    /// The plan for a pass that has no loss here, and how many edges there were when it was made.
-    pub(crate) plan: Option<(usize, Arc<Plan>)>,
-    /// The passes that have work here. What one is, only the layer above knows.
-    pub(crate) passes: FxHashMap<PassId, Weak<dyn Any + Send + Sync>>,
-    /// Deep graphs, kept so that it is the context that drops them and not the program.
-    pub(crate) kept: Held<E>,
+    recorded: Mutex<Result<Recorded<E>, Closing>>,
+    closed: Event,
+    /// How many of the next unused edges are kept without a look at their depth, and how many were.
+    unmeasured: AtomicUsize,
+    last_unmeasured: AtomicUsize,
+    this: Weak<Self>,
 }
 
 impl<E: Engine> Tape<E> {
+    const ARITHMETIC: Arithmetic<E::Gradient> =
+        Arithmetic { add: E::accumulate, size: E::gradient_size };
+
     pub(crate) fn new(
         opener: WorkerInfo,
         serial: ContextSerial,
         update_log: &Arc<UpdateLog>,
     ) -> Arc<Self> {
-        let recorded = Recorded {
-            sent: Vec::new(),
-            unspent: Vec::new(),
-            received: FxHashMap::default(),
-            gradients: FxHashMap::default(),
-            gradients_in: 0,
-            callees: Vec::new(),
-            plan: None,
-            passes: FxHashMap::default(),
-            kept: Held::default(),
-        };
-        Arc::new(Self {
+        Arc::new_cyclic(|this| Self {
             id: ContextId { opener: opener.incarnation(), serial },
             opener,
             since: update_log.now(),
             update_log: update_log.clone(),
-            recorded: Mutex::new(Some(recorded)),
+            recorded: Mutex::new(Ok(Recorded::default())),
+            closed: Event::new(),
+            unmeasured: AtomicUsize::new(0),
+            last_unmeasured: AtomicUsize::new(0),
+            this: this.clone(),
         })
     }
 
-    /// Works on the record, or fails if the context has closed.
+    /// Works on the record, or fails if the context has closed. `work` must keep the engine out of it.
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Recorded<E>) -> T) -> Result<T> {
-        self.recorded.lock().as_mut().map(work).ok_or_else(|| self.id.stale())
+        let closing = match &mut *self.recorded.lock() {
+            Ok(recorded) => return Ok(work(recorded)),
+            Err(closing) => *closing,
+        };
+        let cause = match closing {
+            Closing::BodyEnded => format!("its body on {} has ended", self.opener),
+            Closing::OpenerLost => format!("its opener {} is gone", self.opener),
+            Closing::WorkerStopped => "this worker has stopped".into(),
+        };
+        Err(Error::new(ErrorKind::Stale, format!("{}: {cause}", self.id.stale().message())))
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {
@@ -103,75 +89,123 @@ impl<E: Engine> Tape<E> {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.recorded.lock().is_some()
+        self.recorded.lock().is_ok()
     }
 
-    /// Takes the record, if nobody has before.
-    pub(crate) fn close(&self) -> Option<Recorded<E>> {
-        self.recorded.lock().take()
+    /// Takes the record, if nobody has before, and ends what waits [`while_open`](Self::while_open).
+    pub(crate) fn close(&self, closing: Closing) -> Option<Recorded<E>> {
+        let mut recorded = self.recorded.lock();
+        recorded.as_ref().ok()?;
+        let taken = std::mem::replace(&mut *recorded, Err(closing));
+        drop(recorded);
+        self.closed.notify(usize::MAX);
+        taken.ok()
     }
 
-    /// The edges at which gradients of `roots` would leave this worker.
-    pub(crate) fn edges_under(&self, roots: &[E::Tensor]) -> Result<Vec<Edge>> {
-        let mut reached = Vec::new();
-        E::trace(roots, |_, tensor| reached.push(tensor))?;
-        self.with(|recorded| {
-            reached.iter().filter_map(|tensor| recorded.received.get(tensor)).cloned().collect()
-        })
+    /// Runs `work`, unless the context closes while that waits.
+    pub(crate) async fn while_open<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let closed = async {
+            loop {
+                let closed = self.closed.listen();
+                self.check_open()?;
+                closed.await;
+            }
+        };
+        select(pin!(work), pin!(closed)).await.factor_first().0
+    }
+
+    /// Brings the overlaps up to date, unless fewer than `fewest` edges are held.
+    pub(crate) fn find_overlaps(&self, fewest: usize) -> Result<()> {
+        let batch = self.with(|recorded| {
+            let overlaps = &recorded.overlaps;
+            let batch = (overlaps.held().len() >= fewest).then(|| overlaps.next_batch())??;
+            Some((recorded.roots(&batch.serials), batch))
+        })?;
+        let Some((roots, batch)) = batch else { return Ok(()) };
+        let walk = Walk::new(&batch.serials, Held::concat(&roots))?;
+        self.with(|recorded| recorded.overlaps.add(&batch, &walk))
+    }
+
+    /// Frees the edges along which no gradient can come any more.
+    pub(crate) fn free_unused(&self, serials: impl Iterator<Item = EdgeSerial>) {
+        let nowhere = Arc::from([]);
+        let freed = self.with(|recorded| {
+            Vec::from_iter(serials.filter_map(|serial| recorded.spend(serial, &nowhere)))
+        });
+        let mut freed = freed.unwrap_or_default();
+        freed.retain(|roots| self.may_be_deep(roots));
+        // A closed context keeps nothing.
+        let _ = self.with(|recorded| recorded.kept.append(&mut freed));
+    }
+
+    fn may_be_deep(&self, roots: &Roots<E>) -> bool {
+        if self.unmeasured.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
+            return true;
+        }
+        let mut operations = 0;
+        let traced = contain(|| E::trace(roots, |_, _| operations += 1));
+        let is_deep = !matches!(traced, Ok(Ok(()))) || operations > SHALLOW_OPERATIONS;
+        if is_deep {
+            // Many may share one deep graph, and a walk for each would be quadratic.
+            let pause = self.last_unmeasured.load(Relaxed).saturating_mul(2).max(1);
+            self.last_unmeasured.store(pause, Relaxed);
+            self.unmeasured.store(pause, Relaxed);
+        }
+        is_deep
+    }
+
+    /// Adds `more` to the gradient of `parameter`. If that fails, the gradient is as it was.
+    pub(crate) fn accumulate(&self, parameter: TensorId, more: Guarded<E::Gradient>) -> Result<()> {
+        let (more, mut total) = (Arc::new(more), Total::new());
+        loop {
+            let sum = total.plus(&more, &Self::ARITHMETIC)?;
+            // Another pass may have changed the total meanwhile. The sum is then made again.
+            let changed = self.with(|recorded| {
+                let present =
+                    recorded.gradients.get(&parameter).cloned().unwrap_or_else(Total::new);
+                if !present.is_same(&total) {
+                    return Some(present);
+                }
+                recorded.gradients.insert(parameter, sum.clone());
+                None
+            })?;
+            match changed {
+                Some(present) => total = present,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    pub(crate) fn gradient(&self, parameter: &E::Tensor) -> Result<Option<E::Gradient>> {
+        let id = contain(|| E::id(parameter))?;
+        Self::sum(self.with(|recorded| recorded.gradients.get(&id).cloned())?)
+    }
+
+    pub(crate) fn take_gradient(&self, parameter: &E::Tensor) -> Result<Option<E::Gradient>> {
+        let id = contain(|| E::id(parameter))?;
+        Self::sum(self.with(|recorded| recorded.gradients.remove(&id))?)
+    }
+
+    fn sum(total: Option<Total<E::Gradient>>) -> Result<Option<E::Gradient>> {
+        let Some(total) = total else { return Ok(None) };
+        let whole = contain(|| total.whole(&Self::ARITHMETIC))??;
+        contain(|| whole.map(|gradient| E::Gradient::clone(&gradient)))
     }
 }
 
 impl<E: Engine> EdgeRecorder<E> for Tape<E> {
     fn record_received(&self, tensor: &E::Tensor, edge: Edge) {
-        let tensor = E::id(tensor);
+        let id = E::id(tensor);
         // In a closed context the tensor is a constant.
-        let _ = self.with(|recorded| recorded.received.insert(tensor, edge));
+        let _ = self.with(|recorded| recorded.add_received(id, edge));
+        E::on_received(tensor, || Receipt { issuer: self.this.clone(), tensor: id });
     }
 }
 
-impl<E: Engine> Recorded<E> {
-    pub(crate) fn add_callee(&mut self, callee: &WorkerInfo) {
-        if let Err(place) = self.callees.binary_search(callee) {
-            self.callees.insert(place, callee.clone());
-        }
-    }
-
-    pub(crate) fn add_sent(&mut self, tensor: &[E::Tensor], at: Moment) -> EdgeSerial {
-        let serial = EdgeSerial(self.sent.len() as u64);
-        self.sent.push(Sent::Held { tensor: tensor.into(), at });
-        if E::role(&tensor[0]) == Role::Computed {
-            self.unspent.push(serial);
-        }
-        serial
-    }
-
-    pub(crate) fn sent(&self, serial: EdgeSerial) -> Result<&Sent<E>> {
-        usize::try_from(serial.0).ok().and_then(|index| self.sent.get(index)).ok_or_else(|| {
-            Error::new(ErrorKind::Decode, format!("a pass names the unknown edge {}", serial.0))
-        })
-    }
-
-    /// Frees the graph under an edge. A parameter has none, so its edge serves any number of passes.
-    pub(crate) fn spend(&mut self, serial: EdgeSerial, onward: &Arc<[Edge]>) {
-        let sent = &mut self.sent[serial.0 as usize];
-        if matches!(sent, Sent::Held { tensor, .. } if E::role(&tensor[0]) == Role::Computed) {
-            *sent = Sent::Spent(onward.clone());
-        }
-    }
-
-    /// The edges that have graphs which have not been freed, oldest first.
-    pub(crate) fn unspent(&mut self) -> Vec<EdgeSerial> {
-        self.unspent.retain(|&serial| matches!(self.sent[serial.0 as usize], Sent::Held { .. }));
-        self.unspent.clone()
-    }
-
-    pub(crate) fn report(&self) -> Report {
-        Report {
-            edges_out: self.sent.len() as u64,
-            edges_in: self.received.len() as u64,
-            gradients_in: self.gradients_in,
-            parameters: self.gradients.len() as u64,
-            callees: self.callees.clone(),
+impl<E: Engine> ReceiptIssuer for Tape<E> {
+    fn forget_received(&self, tensor: TensorId) {
+        if let Ok(recorded) = &mut *self.recorded.lock() {
+            recorded.forget_received(tensor);
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Tensors that this crate keeps on an engine's behalf.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::guard::dispose;
 use super::interface::Engine;
 
 /// Tensors that are let go through [`Engine::discard`], since each may own a deep graph.
@@ -12,6 +14,12 @@ pub(crate) struct Held<E: Engine>(SmallVec<[E::Tensor; 1]>);
 impl<E: Engine> Held<E> {
     pub(crate) fn one(tensor: E::Tensor) -> Self {
         Self(SmallVec::from_buf([tensor]))
+    }
+
+    pub(crate) fn concat(parts: &[Arc<Self>]) -> Self {
+        let mut all = Self::default();
+        parts.iter().for_each(|part| all.extend(part));
+        all
     }
 
     pub(crate) fn extend(&mut self, tensors: &[E::Tensor]) {
@@ -31,7 +39,9 @@ impl<E: Engine> Default for Held<E> {
 
 impl<E: Engine> From<&[E::Tensor]> for Held<E> {
     fn from(tensors: &[E::Tensor]) -> Self {
-        Self(tensors.iter().cloned().collect())
+        let mut held = Self::default();
+        held.extend(tensors);
+        held
     }
 }
 
@@ -45,6 +55,6 @@ impl<E: Engine> Deref for Held<E> {
 
 impl<E: Engine> Drop for Held<E> {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(E::discard);
+        self.0.drain(..).for_each(|tensor| dispose(|| E::discard(tensor)));
     }
 }

@@ -8,6 +8,9 @@ use event_listener::EventListener;
 use gradwire_core::wire::Foreign;
 use gradwire_core::{Result, Worker};
 
+use super::receipt::Receipt;
+use super::state::EngineState;
+
 /// A tensor library with reverse-mode differentiation.
 ///
 /// The implementing type is only a name. It is also the marker under which the library's tensors
@@ -15,6 +18,10 @@ use gradwire_core::{Result, Worker};
 /// hands to [`mark_outgoing`](super::mark_outgoing) on the way out and to
 /// [`adopt_incoming`](super::adopt_incoming) on the way in. The module [`tensor`](crate::tensor) has
 /// a form on the wire that engines can share.
+///
+/// Contexts and passes hold no lock while they call these methods, or clone or drop a tensor or a
+/// gradient. So those may be slow, take locks of their own, or use the context. A panic in one fails
+/// the call or the pass that it served.
 ///
 /// The manual's page `docs/embedding.md` has a whole engine. Code that is generic over this trait
 /// serves them all:
@@ -64,12 +71,29 @@ pub trait Engine: Sized + Send + Sync + 'static {
     /// The sum of two gradients of one parameter. Neither may be changed.
     fn accumulate(total: &Self::Gradient, more: &Self::Gradient) -> Result<Self::Gradient>;
 
+    /// How many elements `gradient` stores. An engine with sparse gradients says so here, and a context
+    /// then sums small ones with each other before it adds them to a large one.
+    fn gradient_size(gradient: &Self::Gradient) -> usize {
+        let _ = gradient;
+        0
+    }
+
     /// A constant with the present values of `tensor`, which no later update of it changes.
     fn copy(tensor: &Self::Tensor) -> Result<Self::Tensor>;
 
-    /// Drops `tensor`, which may be the last handle to a very deep graph.
+    /// Drops `tensor`, which may be the last handle to a very deep graph. It is called
+    /// [on a large stack](super::on_large_stack).
     fn discard(tensor: Self::Tensor) {
         drop(tensor);
+    }
+
+    /// Sees a received tensor, on the thread where [`adopt_incoming`](super::adopt_incoming) has just
+    /// made it.
+    ///
+    /// An engine may take the `receipt`, and keep it for as long as any graph can reach the tensor.
+    /// Otherwise the sender holds the graph of a result that is never used until the context closes.
+    fn on_received(tensor: &Self::Tensor, receipt: impl FnOnce() -> Receipt) {
+        let _ = (tensor, receipt);
     }
 
     /// Where the elements of `parameter` lie. Only an engine whose buffers lock the storage that
@@ -129,6 +153,7 @@ pub(crate) trait SweepHost<E: Engine>: Send + Sync {
     fn check_unchanged(&self, parameter: TensorId) -> Result<()>;
     fn keep_roots(&self);
     fn worker(&self) -> &Worker;
+    fn engine_state(&self) -> &EngineState;
 }
 
 impl<E: Engine> Sweep<E> {
@@ -180,9 +205,15 @@ impl<E: Engine> Sweep<E> {
     }
 
     /// The worker, whose [`spawn_blocking`](Worker::spawn_blocking) serves an engine that can only
-    /// wait by blocking. [`block_on`](gradwire_core::block_on) there does not use the pool up.
+    /// wait by blocking. [`block_on`](gradwire_core::block_on) there gives up its place in the pool,
+    /// and counts among the worker's waiting threads.
     pub fn worker(&self) -> &Worker {
         self.0.worker()
+    }
+
+    /// The worker's one value of the type `T`, such as the engine's own threads. The first call makes it.
+    pub fn worker_local<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        self.0.engine_state().get()
     }
 }
 

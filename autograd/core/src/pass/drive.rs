@@ -1,24 +1,20 @@
 //! Turns gradients that arrive into sweeps, and sweeps into gradients that leave.
 
-use std::collections::BTreeMap;
 use std::future::ready;
 use std::pin::pin;
 
-use event_listener::{Event as Signal, EventListener};
+use event_listener::EventListener;
 use futures_util::future::{Either, FutureExt, select};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use gradwire_core::{BoxFuture, Error, ErrorKind, Result, WorkerInfo};
 
+use super::progress::Actions;
 use super::protocol::{Functions, Gradients, LIVE};
-use super::state::{Awaited, Group, Pass};
-use super::sweep::{Output, Overlap, Running, Step, SweepState};
-use crate::context::plan::Plan;
-use crate::engine::{Engine, Held, Wired};
+use super::state::Pass;
+use super::sweep::{Output, Running, Step, SweepState};
+use crate::context::overlaps::Span;
+use crate::engine::Engine;
 use crate::ids::{Edge, EdgeSerial};
-use crate::parameter::Moment;
-
-/// Edges in the order of time, each with its gradient if that has come.
-type Members<E> = Vec<(EdgeSerial, Option<<E as Engine>::Tensor>)>;
 
 /// Work that one gradient message has caused, and must outlast.
 type Job<'a, E> = BoxFuture<'a, Result<Event<E>>>;
@@ -46,7 +42,11 @@ impl<E: Engine> Pass<E> {
         loop {
             match event {
                 Event::Arrived(gradients) => self.accept(gradients, &mut fresh)?,
-                Event::Discovered(group, live) => self.settle(group, &live, &mut fresh)?,
+                Event::Discovered(group, live) => {
+                    let plan = self.plan(live)?;
+                    let actions = self.progress.lock().settle(group, plan);
+                    self.perform(actions, &mut fresh)?;
+                }
                 Event::Swept(output, running) => {
                     fresh.extend(running.map(advance));
                     let mut messages = into_messages(output);
@@ -83,138 +83,56 @@ impl<E: Engine> Pass<E> {
         call.map(|reply| reply.map(Event::Arrived)).boxed()
     }
 
-    fn accept<'a>(&'a self, gradients: Gradients<E>, jobs: &mut Vec<Job<'a, E>>) -> Result<()> {
+    fn accept<'a>(&'a self, mut gradients: Gradients<E>, jobs: &mut Vec<Job<'a, E>>) -> Result<()> {
         if gradients.is_empty() {
             return Ok(());
         }
+        self.find_overlaps()?;
         let over_edges = gradients.iter().filter(|(serial, _)| !serial.is_loss()).count();
-        self.context.tape.with(|recorded| recorded.gradients_in += over_edges as u64)?;
-        let progress = &mut *self.progress.lock();
-        let plan = match &progress.plan {
-            Some(plan) => plan.clone(),
-            None => progress.plan.insert(self.plan()?).clone(),
-        };
-        let mut alone = Vec::new();
-        let mut grouped = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (serial, Wired(gradient)) in gradients {
-            if let Some((sweep, place)) = progress.awaited.remove(&serial) {
-                sweep.supply(place, gradient);
-            } else if let Some(group) = plan.group(serial) {
-                grouped.entry(group[0]).or_default().insert(serial, gradient);
-            } else {
-                alone.push((serial, Some(gradient)));
-            }
+        let mut progress = self.progress.lock();
+        let actions = self.context.tape.with(|recorded| {
+            recorded.gradients_in += over_edges as u64;
+            progress.accept(&mut gradients, &recorded.overlaps)
+        });
+        drop(progress);
+        self.perform(actions?, jobs)
+    }
+
+    fn perform<'a>(&'a self, mut actions: Actions<E>, jobs: &mut Vec<Job<'a, E>>) -> Result<()> {
+        if !actions.repeated.is_empty() {
+            return Err(Error::new(ErrorKind::Decode, "two gradients came for one edge"));
         }
-        for (first, new) in grouped {
-            let members = plan.group(first).unwrap_or_default();
-            let gathering = || Group::Gathering { arrived: BTreeMap::new(), complete: None };
-            match progress.groups.entry(first).or_insert_with(gathering) {
-                Group::Settled(live) => self.start_live(live, new, &mut progress.awaited, jobs)?,
-                Group::Gathering { arrived, complete } => {
-                    arrived.extend(new);
-                    if arrived.len() == members.len() {
-                        let all = std::mem::take(arrived).into_iter();
-                        let all = all.map(|(serial, gradient)| (serial, Some(gradient)));
-                        if let Some(complete) = complete {
-                            complete.notify(1);
-                        }
-                        progress.groups.remove(&first);
-                        jobs.push(self.start(
-                            all.collect(),
-                            Overlap::Possible,
-                            &mut progress.awaited,
-                        )?);
-                    } else if complete.is_none() {
-                        let complete = complete.insert(Signal::new()).listen();
-                        jobs.push(self.ask(members.to_vec(), complete).boxed());
-                    }
-                }
-            }
+        actions.supplies.into_iter().for_each(|(seeds, place, seed)| seeds.supply(place, seed));
+        let ask = |(span, complete)| self.ask(span, complete).boxed();
+        jobs.extend(actions.questions.into_iter().map(ask));
+        for (serials, seeds) in actions.sweeps {
+            let (roots, oldest) = self.roots(&serials)?;
+            let sweep = SweepState::new(self.context.clone(), roots, oldest, seeds);
+            jobs.push(advance(sweep.run(serials, self.graph)));
         }
-        if !alone.is_empty() {
-            alone.sort_unstable_by_key(|(serial, _)| *serial);
-            jobs.push(self.start(alone, Overlap::None, &mut progress.awaited)?);
+        if !actions.alone.is_empty() {
+            actions.alone.sort_unstable_by_key(|(serial, _)| *serial);
+            let (serials, gradients): (Vec<_>, _) = actions.alone.into_iter().unzip();
+            let (roots, oldest) = self.roots(&serials)?;
+            let sweep = SweepState::disjoint(self.context.clone(), roots, oldest, gradients)?;
+            jobs.push(advance(sweep.run(serials, self.graph)));
         }
         Ok(())
     }
 
-    /// Finds out which of `members` to wait for, unless all their gradients come first.
-    async fn ask(&self, members: Vec<EdgeSerial>, complete: EventListener) -> Result<Event<E>> {
-        let (worker, first) = (&self.context.worker, members[0]);
+    /// Finds out which edges of `span` to wait for, unless all their gradients come first.
+    async fn ask(&self, span: Span, complete: EventListener) -> Result<Event<E>> {
+        let (worker, first, last) = (&self.context.worker, *span.start(), *span.end());
         let live = async {
             if self.origin == *worker.info() {
-                return self.live(self.origin.incarnation(), members).await;
+                return self.live(self.origin.incarnation(), span).await;
             }
-            let question = (self.context.tape.id, self.serial, members);
-            worker.call(&self.origin, LIVE, question).await
+            worker.call(&self.origin, LIVE, (self.context.tape.id, self.serial, first, last)).await
         };
         match select(complete, pin!(live)).await {
             Either::Left(_) => Ok(Event::Arrived(Vec::new())),
             Either::Right((live, _)) => Ok(Event::Discovered(first, live?)),
         }
-    }
-
-    fn settle<'a>(
-        &'a self,
-        first: EdgeSerial,
-        live: &[EdgeSerial],
-        jobs: &mut Vec<Job<'a, E>>,
-    ) -> Result<()> {
-        let progress = &mut *self.progress.lock();
-        let Some(Group::Gathering { arrived, .. }) = progress.groups.remove(&first) else {
-            return Ok(());
-        };
-        if !live.is_sorted_by(|earlier, later| earlier < later) {
-            return Err(Error::new(ErrorKind::Decode, "a pass's live edges are out of order"));
-        }
-        let live = self.partition(live.iter().copied())?;
-        self.start_live(&live, arrived, &mut progress.awaited, jobs)?;
-        progress.groups.insert(first, Group::Settled(live));
-        Ok(())
-    }
-
-    /// Begins the sweeps that `arrived` belong to. Every edge in `live` is sure to get a gradient.
-    fn start_live<'a>(
-        &'a self,
-        live: &Plan,
-        mut arrived: BTreeMap<EdgeSerial, E::Tensor>,
-        awaited: &mut Awaited<E>,
-        jobs: &mut Vec<Job<'a, E>>,
-    ) -> Result<()> {
-        while let Some((&serial, _)) = arrived.last_key_value() {
-            let alone = [serial];
-            let group = live.group(serial).unwrap_or(&alone);
-            let members = group.iter().map(|serial| (*serial, arrived.remove(serial))).collect();
-            let overlap = if group.len() == 1 { Overlap::None } else { Overlap::Possible };
-            jobs.push(self.start(members, overlap, awaited)?);
-        }
-        Ok(())
-    }
-
-    /// Begins one sweep.
-    fn start(
-        &self,
-        members: Members<E>,
-        overlap: Overlap,
-        awaited: &mut Awaited<E>,
-    ) -> Result<Job<'_, E>> {
-        let (mut roots, mut oldest) = (Held::<E>::default(), Moment::MAX);
-        self.each_root(members.iter().map(|(serial, _)| *serial), |_, root| {
-            if let Some((root, at)) = root {
-                roots.extend(root);
-                oldest = oldest.min(at);
-            }
-        })?;
-        if roots.len() < members.len() {
-            let message = "an earlier backward pass has freed this part of the graph: \
-                           give that pass `Graph::Keep`";
-            return Err(Error::new(ErrorKind::Stale, message));
-        }
-        let (serials, seeds): (Vec<_>, Vec<_>) = members.into_iter().unzip();
-        let missing: Vec<_> = (0..seeds.len()).filter(|&place| seeds[place].is_none()).collect();
-        let sweep = SweepState::new(self.context.clone(), roots, seeds, oldest, overlap)?;
-        awaited.extend(missing.into_iter().map(|place| (serials[place], (sweep.clone(), place))));
-        Ok(advance(sweep.run(serials, self.graph)))
     }
 }
 
@@ -232,7 +150,7 @@ fn into_messages<E: Engine>(mut output: Output<E>) -> Vec<(WorkerInfo, Gradients
     output.sort_by_key(|(edge, _)| (edge.sender.rank(), message(edge), edge.serial));
     let (mut messages, mut last) = (Vec::<(_, Vec<_>)>::new(), None);
     for (edge, gradient) in output {
-        let gradient = (edge.serial, Wired(gradient));
+        let gradient = (edge.serial, gradient);
         match messages.last_mut().filter(|_| last == Some(message(&edge))) {
             Some((_, gradients)) => gradients.push(gradient),
             None => messages.push((edge.sender.clone(), vec![gradient])),

@@ -1,5 +1,6 @@
 //! The ways into a pass: a program's call, and other workers' messages.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use gradwire_core::{Builder, Error, ErrorKind, RRef, Result, RpcFuture};
@@ -9,7 +10,7 @@ use super::discovery;
 use super::protocol::{FOLLOW, Functions, Gradients, Graph, LIVE};
 use super::state::Pass;
 use crate::context::state::LocalContext;
-use crate::engine::{Engine, Role, Wired};
+use crate::engine::{Engine, Guarded, Held, Role, Wired, contain_step};
 use crate::ids::{EdgeSerial, PassSerial};
 
 /// Runs a whole pass from `losses`, which are on this worker.
@@ -18,17 +19,23 @@ pub(crate) async fn run<E: Engine>(
     losses: &[E::Tensor],
     graph: Graph,
 ) -> Result<()> {
-    context.tape.check_open()?;
-    let seeds = seeds::<E>(losses)?;
-    let serial = PassSerial(context.state.passes_begun.fetch_add(1, Ordering::Relaxed));
-    let pass = Pass::join(context, context.worker.info().clone(), serial, graph, losses)?;
-    let span = debug_span!(
-        target: "gradwire_autograd::pass", "backward",
-        worker = pass.origin.name(), context = %context.tape.id
-    );
-    pass.drive(seeds, None).instrument(span).await?;
-    pass.succeeded.store(true, Ordering::Relaxed);
-    Ok(())
+    contain_step(async {
+        context.tape.check_open()?;
+        context.state.stacks.make_current();
+        let serial = PassSerial(context.state.passes_begun.fetch_add(1, Ordering::Relaxed));
+        let (seeds, losses) = (seeds::<E>(losses)?, Arc::new(Held::from(losses)));
+        let pass =
+            Pass::join(context, context.worker.info().clone(), serial, graph, Some(&losses))?;
+        let span = debug_span!(
+            target: "gradwire_autograd::pass", "backward",
+            worker = pass.origin.name(), context = %context.tape.id
+        );
+        span.in_scope(|| pass.group_losses())?;
+        context.tape.while_open(pass.drive(seeds, None)).instrument(span).await?;
+        pass.succeeded.store(true, Ordering::Relaxed);
+        Ok(())
+    })
+    .await
 }
 
 fn seeds<E: Engine>(losses: &[E::Tensor]) -> Result<Gradients<E>> {
@@ -43,7 +50,7 @@ fn seeds<E: Engine>(losses: &[E::Tensor]) -> Result<Gradients<E>> {
             (Role::Constant, _) => "needs no gradient: no parameter went into it",
             (Role::Parameter, _) => "was not computed from anything: it is itself a parameter",
             (Role::Computed, Some(unit)) => {
-                seeds.push((EdgeSerial::of_loss(index), Wired(unit)));
+                seeds.push((EdgeSerial::of_loss(index), Guarded::new(Wired(unit))));
                 continue;
             }
         };
@@ -70,17 +77,23 @@ pub(crate) fn serve<E: Engine>(builder: Builder) -> Builder {
                 let pass = if origin == *cx.worker().info() {
                     Pass::own(&context, serial)?
                 } else {
-                    Pass::join(&context, origin, serial, graph, &[])?
+                    Pass::join(&context, origin, serial, graph, None)?
                 };
-                Ok(pass.drive(gradients, Some(cx.caller())).await?)
+                let work = contain_step(pass.drive(gradients, Some(cx.caller())));
+                Ok(context.tape.while_open(work).await?)
             },
         )
-        .serve(FOLLOW, |cx, (id, serials)| async move {
-            Ok(discovery::follow(&LocalContext::<E>::find(cx.worker(), id)?.tape, &serials)?)
+        .serve(FOLLOW, |cx, (id, serials, answer)| async move {
+            Ok(discovery::follow(
+                &LocalContext::<E>::find(cx.worker(), id)?.tape,
+                &serials,
+                answer,
+            )?)
         })
-        .serve(LIVE, |cx, (id, serial, serials)| async move {
-            let pass = Pass::own(&LocalContext::<E>::find(cx.worker(), id)?, serial)?;
-            Ok(pass.live(cx.caller().incarnation(), serials).await?)
+        .serve(LIVE, |cx, (id, serial, first, last)| async move {
+            let context = LocalContext::<E>::find(cx.worker(), id)?;
+            let pass = Pass::own(&context, serial)?;
+            Ok(context.tape.while_open(pass.live(cx.caller().incarnation(), first..=last)).await?)
         })
         .serve(Functions::<E>::START, |cx, (id, loss, graph)| async move {
             let context = LocalContext::<E>::find(cx.worker(), id)?;

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use gradwire_core::{RRef, RemoteFn, WorkerInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Engine, Wired};
+use crate::engine::{Engine, Guarded, Wired};
 use crate::ids::{ContextId, EdgeSerial, PassSerial};
 
 /// What a backward pass does with the edges that it has used.
@@ -18,21 +18,34 @@ pub enum Graph {
     Keep,
 }
 
+/// The gradient of a tensor that has crossed.
+pub(super) type EdgeGradient<E> = Guarded<Wired<E>>;
+
 /// Gradients for edges that begin on one worker.
-pub(super) type Gradients<E> = Vec<(EdgeSerial, Wired<E>)>;
+pub(super) type Gradients<E> = Vec<(EdgeSerial, EdgeGradient<E>)>;
 
 /// Edges, by the worker where they begin.
 pub(super) type Frontier = Vec<(WorkerInfo, Vec<EdgeSerial>)>;
+
+/// Where some edges lead, and which of them may lead further than that says.
+pub(super) type Followed = (Frontier, Vec<EdgeSerial>);
+
+/// How much of where some edges lead is asked for.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Answer {
+    MayBePartial,
+    Whole,
+}
 
 /// The pass's context, the worker with its losses, its serial there, and what to do with the graph.
 type Heading = (ContextId, WorkerInfo, PassSerial, Graph);
 
 /// "To which edges do these of yours lead?"
-pub(super) const FOLLOW: RemoteFn<(ContextId, Vec<EdgeSerial>), Frontier> =
+pub(super) const FOLLOW: RemoteFn<(ContextId, Vec<EdgeSerial>, Answer), Followed> =
     RemoteFn::new("gradwire.grad.follow").control();
 
-/// To the worker with the losses: "which of these edges of mine does that pass reach?"
-pub(super) const LIVE: RemoteFn<(ContextId, PassSerial, Vec<EdgeSerial>), Vec<EdgeSerial>> =
+/// To the worker with the losses: "which of my edges, from this to that, does that pass reach?"
+pub(super) const LIVE: RemoteFn<(ContextId, PassSerial, EdgeSerial, EdgeSerial), Vec<EdgeSerial>> =
     RemoteFn::new("gradwire.grad.live").control();
 
 /// The functions whose types depend on the engine.

@@ -1,24 +1,21 @@
 //! One worker's part in one pass.
 //!
-//! `Pass::progress` is locked first. Under it come the context's tape and a sweep's state, but never
-//! both at once. A pass locks the tape when it is dropped, so none is dropped under that lock.
+//! `Pass::progress` is locked first, and the context's tape under it. The engine runs under neither.
+//! A pass locks the tape when it is dropped, so none is dropped under that lock.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use event_listener::Event as Signal;
 use gradwire_core::{Error, ErrorKind, Incarnation, Result, WorkerInfo};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 use super::discovery::{self, Discovery};
+use super::progress::Progress;
 use super::protocol::Graph;
-use super::sweep::SweepState;
-use crate::context::plan::Plan;
+use crate::context::overlaps::{Plan, Span};
+use crate::context::record::{Recorded, Roots, Sent};
 use crate::context::state::LocalContext;
-use crate::context::tape::{Recorded, Sent};
-use crate::engine::{Engine, Held, Role};
+use crate::engine::{Engine, Held};
 use crate::ids::{EdgeSerial, PassId, PassSerial};
 use crate::parameter::Moment;
 
@@ -29,34 +26,12 @@ pub(super) struct Pass<E: Engine> {
     pub(super) origin: WorkerInfo,
     pub(super) serial: PassSerial,
     pub(super) graph: Graph,
-    losses: Held<E>,
+    losses: Option<Roots<E>>,
+    /// Whether the tape's overlaps have been brought up to date. Later edges are not this pass's.
+    knows_overlaps: AtomicBool,
     pub(super) succeeded: AtomicBool,
     discovery: OnceLock<Discovery>,
     pub(super) progress: Mutex<Progress<E>>,
-}
-
-/// The edges for which a sweep has begun, and their places in it.
-pub(super) type Awaited<E> = FxHashMap<EdgeSerial, (Arc<SweepState<E>>, usize)>;
-
-/// What a pass is waiting for on this worker.
-pub(super) struct Progress<E: Engine> {
-    pub(super) plan: Option<Arc<Plan>>,
-    /// By the serial of their first edge.
-    pub(super) groups: FxHashMap<EdgeSerial, Group<E>>,
-    pub(super) awaited: Awaited<E>,
-}
-
-pub(super) enum Group<E: Engine> {
-    /// Nobody knows yet whether the other gradients will come.
-    Gathering { arrived: BTreeMap<EdgeSerial, E::Tensor>, complete: Option<Signal> },
-    /// The plan of just those edges that the losses reach.
-    Settled(Plan),
-}
-
-impl<E: Engine> Default for Progress<E> {
-    fn default() -> Self {
-        Self { plan: None, groups: FxHashMap::default(), awaited: FxHashMap::default() }
-    }
 }
 
 impl<E: Engine> Pass<E> {
@@ -66,7 +41,7 @@ impl<E: Engine> Pass<E> {
         origin: WorkerInfo,
         serial: PassSerial,
         graph: Graph,
-        losses: &[E::Tensor],
+        losses: Option<&Roots<E>>,
     ) -> Result<Arc<Self>> {
         let id = (origin.incarnation(), serial);
         context.tape.with(|recorded| {
@@ -77,7 +52,8 @@ impl<E: Engine> Pass<E> {
                     origin,
                     serial,
                     graph,
-                    losses: losses.into(),
+                    losses: losses.cloned(),
+                    knows_overlaps: AtomicBool::new(false),
                     succeeded: AtomicBool::new(false),
                     discovery: OnceLock::new(),
                     progress: Mutex::default(),
@@ -99,71 +75,86 @@ impl<E: Engine> Pass<E> {
         recorded.passes.get(&id)?.upgrade()?.downcast().ok()
     }
 
-    /// Those of `serials`, which begin on `sender`, that the losses reach. The losses must be here.
-    pub(super) async fn live(
-        &self,
-        sender: Incarnation,
-        mut serials: Vec<EdgeSerial>,
-    ) -> Result<Vec<EdgeSerial>> {
-        let discovery =
-            self.discovery.get_or_init(|| discovery::start(&self.context, &self.losses));
+    fn losses(&self) -> &[E::Tensor] {
+        self.losses.as_ref().map_or(&[], |losses| losses)
+    }
+
+    /// The edges in `span`, of those that begin on `sender`, that the losses reach. Those must be here.
+    pub(super) async fn live(&self, sender: Incarnation, span: Span) -> Result<Vec<EdgeSerial>> {
+        let Some(losses) = self.losses.as_ref().filter(|_| !span.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let discovery = self.discovery.get_or_init(|| discovery::start(&self.context, losses));
         let live = discovery.clone().await?;
-        serials.retain(|&serial| serial.is_loss() || live.contains(&(sender, serial)));
-        Ok(serials)
+        let edges = live.range((sender, *span.start())..=(sender, *span.end()));
+        let losses = (0..losses.len()).map(EdgeSerial::of_loss).filter(|loss| span.contains(loss));
+        Ok(edges.map(|(_, serial)| *serial).chain(losses).collect())
     }
 
-    /// Visits the tensor at which each of `serials` begins, and when it was sent; `None` if freed.
-    pub(super) fn each_root(
-        &self,
-        serials: impl IntoIterator<Item = EdgeSerial>,
-        mut visit: impl FnMut(EdgeSerial, Option<(&[E::Tensor], Moment)>),
-    ) -> Result<()> {
-        let loss =
-            |serial: EdgeSerial| self.losses.get(serial.loss_index()?).map(std::slice::from_ref);
+    /// Makes one group of the losses and of the edges that they overlap, unless one loss stands alone.
+    pub(super) fn group_losses(&self) -> Result<()> {
+        let (tape, losses) = (&self.context.tape, self.losses());
+        let (mut first, last) = (EdgeSerial::of_loss(0), EdgeSerial::of_loss(losses.len() - 1));
+        if tape.with(|recorded| !recorded.overlaps.held().is_empty())? {
+            tape.find_overlaps(1)?;
+            let mut operations = Vec::new();
+            E::trace(losses, |_, tensor| operations.push(tensor))?;
+            first = tape.with(|it| it.overlaps.earliest_over(&operations))?.unwrap_or(first);
+        }
+        self.knows_overlaps.store(true, Ordering::Release);
+        if first < last {
+            self.progress.lock().gather(first..=last);
+        }
+        Ok(())
+    }
+
+    pub(super) fn find_overlaps(&self) -> Result<()> {
+        if !self.knows_overlaps.load(Ordering::Acquire) {
+            self.context.tape.find_overlaps(2)?;
+            self.knows_overlaps.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// The tensors at which `serials` begin, which ascend, and when the oldest was sent.
+    pub(super) fn roots(&self, serials: &[EdgeSerial]) -> Result<(Held<E>, Moment)> {
+        let (edges, losses) = serials.split_at(serials.partition_point(|it| !it.is_loss()));
+        let (mut sent, mut oldest) = (Vec::with_capacity(edges.len()), Moment::MAX);
         self.context.tape.with(|recorded| {
-            for serial in serials {
-                let root = match loss(serial) {
-                    Some(loss) => Some((loss, Moment::MAX)),
-                    None => match recorded.sent(serial)? {
-                        Sent::Held { tensor, at } => Some((&**tensor, *at)),
-                        Sent::Spent(_) => None,
-                    },
+            edges.iter().try_for_each(|&serial| {
+                let Sent::Held { tensor, at } = recorded.sent(serial)? else {
+                    let message = "an earlier backward pass has freed this part of the graph: \
+                                   give that pass `Graph::Keep`";
+                    return Err(Error::new(ErrorKind::Stale, message));
                 };
-                visit(serial, root);
-            }
-            Ok(())
-        })?
+                sent.push(tensor.clone());
+                oldest = oldest.min(*at);
+                Ok(())
+            })
+        })??;
+        Ok((self.and_losses(&sent, losses)?, oldest))
     }
 
-    /// Groups those of `serials` that can overlap: not the parameters, and not the freed.
-    pub(super) fn partition(&self, serials: impl IntoIterator<Item = EdgeSerial>) -> Result<Plan> {
-        let (mut members, mut roots) = (Vec::new(), Held::<E>::default());
-        self.each_root(serials, |serial, root| {
-            if let Some((root, _)) = root.filter(|(root, _)| E::role(&root[0]) == Role::Computed) {
-                members.push(serial);
-                roots.extend(root);
-            }
+    /// Groups those of `live` that can overlap: not the parameters, and not the freed.
+    pub(super) fn plan(&self, mut live: Vec<EdgeSerial>) -> Result<Plan> {
+        if !live.is_sorted_by(|earlier, later| earlier < later) {
+            return Err(Error::new(ErrorKind::Decode, "a pass's live edges are out of order"));
+        }
+        let sent = self.context.tape.with(|recorded| {
+            live.retain(|serial| serial.is_loss() || recorded.overlaps.held().contains(serial));
+            recorded.roots(&live)
         })?;
-        Plan::new(&members, roots)
+        Plan::new(&live, self.and_losses(&sent, &live[sent.len()..])?)
     }
 
-    /// Groups all of this worker's edges and losses.
-    pub(super) fn plan(&self) -> Result<Arc<Plan>> {
-        let tape = &self.context.tape;
-        let known = tape.with(|recorded| match &recorded.plan {
-            Some((edges, plan)) if *edges == recorded.sent.len() && self.losses.is_empty() => {
-                Ok(plan.clone())
-            }
-            _ => Err((recorded.sent.len(), recorded.unspent())),
-        })?;
-        known.or_else(|(edges, serials)| {
-            let losses = (0..self.losses.len()).map(EdgeSerial::of_loss);
-            let plan = Arc::new(self.partition(serials.into_iter().chain(losses))?);
-            if self.losses.is_empty() {
-                tape.with(|recorded| recorded.plan = Some((edges, plan.clone())))?;
-            }
-            Ok(plan)
-        })
+    fn and_losses(&self, sent: &[Roots<E>], losses: &[EdgeSerial]) -> Result<Held<E>> {
+        let mut roots = Held::concat(sent);
+        for serial in losses {
+            let loss = serial.loss_index().and_then(|index| self.losses().get(index));
+            let unknown = || Error::new(ErrorKind::Decode, "a pass names an unknown loss");
+            roots.extend(std::slice::from_ref(loss.ok_or_else(unknown)?));
+        }
+        Ok(roots)
     }
 }
 
@@ -177,7 +168,7 @@ impl<E: Engine> Drop for Pass<E> {
             }
             // No sweep may have seen them, so nobody knows how deep their graphs are.
             if !self.succeeded.load(Ordering::Relaxed) {
-                recorded.kept.extend(&self.losses);
+                recorded.kept.extend(self.losses.clone());
             }
         });
         self.context.state.passes_running.fetch_sub(1, Ordering::SeqCst);

@@ -1,62 +1,60 @@
 //! One run of an engine's backward over part of one worker's graph.
 //!
-//! The lock on a sweep's `state` is never held together with the tape's. The pass wakes the engine
-//! through `supplied`, when a seed comes or the pass ends. The engine wakes the pass through `driver`
-//! before it waits, so that the gradients which it has produced are sent.
+//! The lock on a sweep's `results` is held together with no other. The pass wakes the engine through
+//! the [`Seeds`]. The engine wakes the pass through `driver` before it waits, so that the gradients
+//! which it has produced are sent.
 
-use std::collections::hash_map::Entry;
 use std::future::poll_fn;
+use std::iter::zip;
 use std::ops::ControlFlow;
-use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
-use event_listener::{Event, EventListener};
 use futures_util::future::{Either, FutureExt, select};
 use futures_util::task::AtomicWaker;
 use gradwire_core::{BoxFuture, Error, ErrorKind, Result, Worker};
 use parking_lot::Mutex;
 use tracing::{Instrument, debug_span};
 
-use super::protocol::Graph;
+use super::protocol::{EdgeGradient, Graph};
+use super::seeds::{Attempt, Seeds};
+use crate::context::record::Roots;
 use crate::context::state::LocalContext;
-use crate::engine::{Engine, Held, Sweep, SweepHost, TensorId};
+use crate::engine::{
+    Engine, EngineState, Guarded, Held, Sweep, SweepHost, TensorId, Wired, contain_step,
+};
 use crate::ids::{Edge, EdgeSerial};
 use crate::parameter::Moment;
 
 /// Gradients on their way to other workers.
-pub(super) type Output<E> = Vec<(Edge, <E as Engine>::Tensor)>;
-
-/// Whether the graphs under a sweep's roots share operations.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Overlap {
-    None,
-    Possible,
-}
+pub(super) type Output<E> = Vec<(Edge, EdgeGradient<E>)>;
 
 /// What the pass and the engine share. The engine sees it as a [`Sweep`].
 pub(super) struct SweepState<E: Engine> {
     context: LocalContext<E>,
-    roots: Held<E>,
+    roots: Roots<E>,
     /// When the oldest root was sent.
     oldest: Moment,
-    state: Mutex<State<E>>,
-    /// A seed has come, or none will.
-    supplied: Event,
+    seeds: Arc<Seeds<E>>,
+    results: Mutex<Results<E>>,
     /// Woken to send the output.
     driver: AtomicWaker,
 }
 
-struct State<E: Engine> {
-    seeds: Vec<Option<E::Tensor>>,
-    missing: usize,
-    abandoned: bool,
+struct Results<E: Engine> {
     output: Output<E>,
     /// Every edge that has been given a gradient.
     onward: Vec<Edge>,
-    deposits: Vec<(TensorId, E::Gradient)>,
-    deep: bool,
+    deposits: Vec<(TensorId, Guarded<E::Gradient>)>,
+    keeps_roots: bool,
+}
+
+impl<E: Engine> Results<E> {
+    fn pass_on(&mut self, edge: Edge, gradient: EdgeGradient<E>) {
+        self.onward.push(edge.clone());
+        self.output.push((edge, gradient));
+    }
 }
 
 impl<E: Engine> SweepHost<E> for SweepState<E> {
@@ -65,28 +63,26 @@ impl<E: Engine> SweepHost<E> for SweepState<E> {
     }
 
     fn is_ready(&self) -> bool {
-        self.state.lock().missing == 0
+        self.seeds.are_complete()
     }
 
-    fn try_seed(&self, index: usize) -> Result<ControlFlow<E::Tensor, EventListener>> {
-        self.check_or_listen(|state| match state.seeds.get_mut(index).and_then(Option::take) {
-            Some(seed) => Ok(Some(seed)),
-            None if state.missing > 0 => Ok(None),
-            None => {
-                Err(Error::new(ErrorKind::Invalid, format!("the sweep has no seed {index} left")))
-            }
-        })
+    fn try_seed(&self, index: usize) -> Attempt<E::Tensor> {
+        // The engine may be on a thread of its own.
+        self.context.state.stacks.make_current();
+        let attempt = self.flush_before_waiting(self.seeds.try_take(index))?;
+        Ok(attempt.map_break(|seed| seed.into_inner().0))
     }
 
     fn send_back(&self, tensor: TensorId, gradient: E::Tensor) -> Result<()> {
-        if let Some(edge) = self.context.tape.with(|tape| tape.received.get(&tensor).cloned())? {
-            self.state.lock().pass_on(edge, gradient);
+        let gradient = Guarded::new(Wired(gradient));
+        if let Some(edge) = self.context.tape.with(|recorded| recorded.use_edge_of(tensor))? {
+            self.results.lock().pass_on(edge, gradient);
         }
         Ok(())
     }
 
     fn deposit(&self, parameter: TensorId, gradient: E::Gradient) {
-        self.state.lock().deposits.push((parameter, gradient));
+        self.results.lock().deposits.push((parameter, Guarded::new(gradient)));
     }
 
     fn check_unchanged(&self, parameter: TensorId) -> Result<()> {
@@ -95,61 +91,60 @@ impl<E: Engine> SweepHost<E> for SweepState<E> {
     }
 
     fn keep_roots(&self) {
-        self.state.lock().deep = true;
+        if !std::mem::replace(&mut self.results.lock().keeps_roots, true) {
+            // A closed context keeps nothing.
+            let _ = self.context.tape.with(|recorded| recorded.kept.push(self.roots.clone()));
+        }
     }
 
     fn worker(&self) -> &Worker {
         &self.context.worker
     }
+
+    fn engine_state(&self) -> &EngineState {
+        &self.context.state.engine_state
+    }
 }
 
 impl<E: Engine> SweepState<E> {
-    /// Without `overlap`, a root that is itself a received tensor needs no engine.
     pub(super) fn new(
         context: LocalContext<E>,
-        mut roots: Held<E>,
-        seeds: Vec<Option<E::Tensor>>,
+        roots: Held<E>,
         oldest: Moment,
-        overlap: Overlap,
-    ) -> Result<Arc<Self>> {
-        let mut state = State {
-            missing: seeds.iter().filter(|seed| seed.is_none()).count(),
-            seeds,
-            abandoned: false,
-            output: Vec::new(),
-            onward: Vec::new(),
-            deposits: Vec::new(),
-            deep: false,
-        };
-        if overlap == Overlap::None {
-            let (all, seeds) = (std::mem::take(&mut roots), std::mem::take(&mut state.seeds));
-            context.tape.with(|recorded| {
-                for (root, seed) in all.iter().zip(seeds) {
-                    match (recorded.received.get(&E::id(root)), seed) {
-                        (Some(edge), Some(seed)) => state.pass_on(edge.clone(), seed),
-                        (_, seed) => {
-                            roots.extend(std::slice::from_ref(root));
-                            state.seeds.push(seed);
-                        }
-                    }
-                }
-            })?;
-        }
-        let (state, supplied, driver) = (Mutex::new(state), Event::new(), AtomicWaker::new());
-        Ok(Arc::new(Self { context, roots, oldest, state, supplied, driver }))
+        seeds: Arc<Seeds<E>>,
+    ) -> Self {
+        let (output, onward, deposits, keeps_roots) = Default::default();
+        let results = Mutex::new(Results { output, onward, deposits, keeps_roots });
+        Self { context, roots: Arc::new(roots), oldest, seeds, results, driver: AtomicWaker::new() }
     }
 
-    pub(super) fn supply(&self, index: usize, seed: E::Tensor) {
-        let mut state = self.state.lock();
-        state.seeds[index] = Some(seed);
-        state.missing -= 1;
-        drop(state);
-        self.supplied.notify(usize::MAX);
+    /// For roots whose graphs do not overlap. One that is itself a received tensor needs no engine.
+    pub(super) fn disjoint(
+        context: LocalContext<E>,
+        all: Held<E>,
+        oldest: Moment,
+        gradients: Vec<EdgeGradient<E>>,
+    ) -> Result<Self> {
+        let (mut roots, mut seeds, mut passing) = (Held::default(), Vec::new(), Vec::new());
+        for (root, gradient) in zip(all.iter(), gradients) {
+            let id = E::id(root);
+            if let Some(edge) = context.tape.with(|recorded| recorded.use_edge_of(id))? {
+                passing.push((edge, gradient));
+            } else {
+                roots.extend(std::slice::from_ref(root));
+                seeds.push(Some(gradient));
+            }
+        }
+        let mut sweep = Self::new(context, roots, oldest, Arc::new(Seeds::new(seeds)));
+        passing.into_iter().for_each(|(edge, it)| sweep.results.get_mut().pass_on(edge, it));
+        Ok(sweep)
     }
 
     /// Runs the engine on the edges `serials`, and then gives the context the gradients.
-    pub(super) fn run(self: Arc<Self>, serials: Vec<EdgeSerial>, graph: Graph) -> Running<E> {
-        let sweep = self.clone();
+    pub(super) fn run(self, serials: Vec<EdgeSerial>, graph: Graph) -> Running<E> {
+        let span = debug_span!(target: "gradwire_autograd::pass::sweep", "sweep", roots = self.roots.len());
+        let sweep = Arc::new(self);
+        let running = sweep.clone();
         let work = async move {
             if sweep.is_ready() {
                 sweep.differentiate().await?;
@@ -158,25 +153,21 @@ impl<E: Engine> SweepState<E> {
             }
             sweep.commit(&serials, graph)
         };
-        let span = debug_span!(target: "gradwire_autograd::pass::sweep", "sweep", roots = self.roots().len());
-        Running { sweep: self, work: Box::pin(work.instrument(span)) }
+        Running {
+            sweep: running,
+            work: Guarded::new(Box::pin(contain_step(work).instrument(span))),
+        }
     }
 
     async fn differentiate(self: &Arc<Self>) -> Result<()> {
-        if self.roots().is_empty() {
+        if self.roots.is_empty() {
             return Ok(());
         }
-        let backward =
-            AssertUnwindSafe(async { E::backward(Sweep(self.clone())).await }).catch_unwind();
-        backward.await.unwrap_or_else(|payload| {
-            let text = (payload.downcast_ref::<&str>().copied())
-                .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
-            let message = format!("a backward step panicked: {}", text.unwrap_or("no message"));
-            Err(Error::new(ErrorKind::Panic, message))
-        })?;
+        E::backward(Sweep(self.clone())).await?;
         // An engine may skip a root that leads nowhere, but its gradient must still find this sweep.
-        let complete = |state: &mut State<E>| Ok((state.missing == 0).then_some(()));
-        while let ControlFlow::Continue(supplied) = self.check_or_listen(complete)? {
+        while let ControlFlow::Continue(supplied) =
+            self.flush_before_waiting(self.seeds.try_complete())?
+        {
             supplied.await;
         }
         Ok(())
@@ -195,64 +186,36 @@ impl<E: Engine> SweepState<E> {
         }
     }
 
-    /// What `check` finds, or else what to await before checking again. It fails if the pass has ended.
-    fn check_or_listen<T>(
-        &self,
-        check: impl FnOnce(&mut State<E>) -> Result<Option<T>>,
-    ) -> Result<ControlFlow<T, EventListener>> {
-        let mut state = self.state.lock();
-        if state.abandoned {
-            return Err(Error::new(ErrorKind::Cancelled, "the backward pass has ended"));
+    /// What is awaited may depend on the output so far.
+    fn flush_before_waiting<T>(&self, attempt: Attempt<T>) -> Attempt<T> {
+        if matches!(attempt, Ok(ControlFlow::Continue(_))) {
+            self.driver.wake();
         }
-        if let Some(found) = check(&mut state)? {
-            return Ok(ControlFlow::Break(found));
-        }
-        let supplied = self.supplied.listen();
-        drop(state);
-        // What is awaited may depend on the output so far.
-        self.driver.wake();
-        Ok(ControlFlow::Continue(supplied))
+        attempt
     }
 
     fn commit(&self, serials: &[EdgeSerial], graph: Graph) -> Result<()> {
-        let mut state = self.state.lock();
-        let (deposits, deep) = (std::mem::take(&mut state.deposits), state.deep);
-        let onward = std::mem::take(&mut state.onward);
-        drop(state);
-        self.context.tape.with(|recorded| {
-            if deep {
-                recorded.kept.extend(self.roots());
-            }
-            if graph == Graph::Free {
-                let onward = Arc::<[Edge]>::from(onward);
-                for &serial in serials.iter().filter(|serial| !serial.is_loss()) {
-                    recorded.spend(serial, &onward);
-                }
-            }
-            for (parameter, gradient) in deposits {
-                match recorded.gradients.entry(parameter) {
-                    Entry::Occupied(mut total) => {
-                        drop(total.insert(E::accumulate(total.get(), &gradient)?))
-                    }
-                    Entry::Vacant(none) => drop(none.insert(gradient)),
-                }
-            }
-            Ok(())
-        })?
-    }
-}
-
-impl<E: Engine> State<E> {
-    fn pass_on(&mut self, edge: Edge, gradient: E::Tensor) {
-        self.onward.push(edge.clone());
-        self.output.push((edge, gradient));
+        let mut results = self.results.lock();
+        let (deposits, onward) =
+            (std::mem::take(&mut results.deposits), std::mem::take(&mut results.onward));
+        drop(results);
+        let tape = &self.context.tape;
+        deposits.into_iter().try_for_each(|(parameter, more)| tape.accumulate(parameter, more))?;
+        if graph == Graph::Keep {
+            return tape.check_open();
+        }
+        let onward = Arc::<[Edge]>::from(onward);
+        let spent = tape.with(|recorded| {
+            Vec::from_iter(serials.iter().filter_map(|&serial| recorded.spend(serial, &onward)))
+        });
+        spent.map(drop)
     }
 }
 
 /// A sweep as its driver sees it. Dropping it ends the sweep's waits, also on another thread.
 pub(super) struct Running<E: Engine> {
     sweep: Arc<SweepState<E>>,
-    work: BoxFuture<'static, Result<()>>,
+    work: Guarded<BoxFuture<'static, Result<()>>>,
 }
 
 pub(super) struct Step<E: Engine> {
@@ -266,7 +229,7 @@ impl<E: Engine> Running<E> {
         poll_fn(|cx| {
             self.sweep.driver.register(cx.waker());
             let ended = self.work.poll_unpin(cx)?.is_ready();
-            let output = std::mem::take(&mut self.sweep.state.lock().output);
+            let output = std::mem::take(&mut self.sweep.results.lock().output);
             if ended || !output.is_empty() {
                 Poll::Ready(Ok(Step { output, ended }))
             } else {
@@ -279,13 +242,6 @@ impl<E: Engine> Running<E> {
 
 impl<E: Engine> Drop for Running<E> {
     fn drop(&mut self) {
-        let mut state = self.sweep.state.lock();
-        state.abandoned = true;
-        // Only a sweep that lacks seeds can be waiting.
-        let may_be_waiting = state.missing > 0;
-        drop(state);
-        if may_be_waiting {
-            self.sweep.supplied.notify(usize::MAX);
-        }
+        self.sweep.seeds.abandon();
     }
 }

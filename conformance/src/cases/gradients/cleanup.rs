@@ -1,6 +1,7 @@
 //! Contexts leave every worker that they reached, and never come back.
 
 use std::pin::pin;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::{select, try_join_all};
 use gradwire_autograd::Context;
@@ -10,7 +11,7 @@ use super::engine_case;
 use super::lab::{Lab, Site};
 use super::math::{Math, Val};
 use super::passes::nested_residual;
-use crate::cases::probe::{ACTIVE, count};
+use crate::cases::probe::{ACTIVE, count, sync_all};
 use crate::harness::{Case, Counter, Fault, Gate, Outcome, Rig, Seat, eventually, fails_with};
 use crate::tiny::Precision;
 
@@ -19,8 +20,11 @@ pub(super) fn cases<E: Math>() -> Vec<Case> {
         engine_case!(closing_frees_every_participant, "GRAD-30"),
         engine_case!(dropping_the_body_closes_the_context, "GRAD-30"),
         engine_case!(release_survives_broken_links, "GRAD-30").with_faults(),
+        engine_case!(release_outlasts_any_number_of_broken_links, "GRAD-30").with_faults(),
+        engine_case!(release_goes_down_a_long_chain, "GRAD-30"),
         engine_case!(closing_during_passes_harms_nobody, "GRAD-31"),
         engine_case!(closing_ends_a_waiting_pass, "GRAD-31").with_faults(),
+        engine_case!(losing_the_opener_ends_a_waiting_pass, "GRAD-31", "GRAD-33").with_faults(),
         engine_case!(contexts_closed_with_calls_in_flight_leak_none, "GRAD-33"),
         engine_case!(overtaken_request_does_not_revive_its_context, "GRAD-33").with_faults(),
         engine_case!(context_outlives_an_intermediary_and_still_ends, "GRAD-33"),
@@ -76,6 +80,33 @@ async fn release_survives_broken_links<E: Math>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+async fn release_outlasts_any_number_of_broken_links<E: Math>(rig: &Rig) -> Outcome {
+    const BREAKS: usize = 20;
+    let lab = Lab::<E>::new(rig, 3).await?;
+    let broken = rig.faults().on_request("b", "gradwire.grad.release", Fault::Break, BREAKS);
+    lab.open("a", async |site, _| nested_residual(site).await).await?;
+    eventually("the context is gone", || lab.contexts() == [0; 3]).await?;
+    assert_eq!(broken.hits().get(), BREAKS);
+    Ok(())
+}
+
+async fn release_goes_down_a_long_chain<E: Math>(rig: &Rig) -> Outcome {
+    const WORKERS: u32 = 20;
+    let workers = rig.group(WORKERS, |_, builder| serve_descent::<E>(builder)).await?;
+    let contexts = || workers.iter().map(|worker| count(worker, "gradient_contexts")).sum::<u64>();
+    let opener = &workers[WORKERS as usize - 1];
+    Context::<E>::open(opener, async |_| {
+        let x = Val::<E>::new(E::parameter(&[1.0], Precision::Double));
+        opener.call(WORKERS - 2, descend(), x).await?;
+        assert_eq!(contexts(), u64::from(WORKERS));
+        Ok(())
+    })
+    .await?;
+    sync_all(&workers).await?;
+    assert_eq!(contexts(), 0);
+    Ok(())
+}
+
 async fn closing_during_passes_harms_nobody<E: Math>(rig: &Rig) -> Outcome {
     let lab = Lab::<E>::new(rig, 3).await?;
     for _ in 0..rig.size(10, 200) {
@@ -112,12 +143,38 @@ async fn closing_ends_a_waiting_pass<E: Math>(rig: &Rig) -> Outcome {
         Ok((pass, id))
     });
     let (pass, id) = pass.await?;
-    eventually("the context is gone", || lab.contexts() == [0; 3]).await?;
+    // The gradient is still held, so nothing but the closing can end the pass.
+    fails_with(pass.await, ErrorKind::Stale, &[&id.to_string(), "its body on `a`"]);
+    eventually("the context is gone", || lab.contexts() == [0; 3] && passes() == [0; 3]).await?;
     drop(held);
-    fails_with(pass.await, ErrorKind::Stale, &[&id.to_string()]);
     lab.sync().await?;
     assert_eq!((passes(), lab.contexts()), (vec![0; 3], vec![0; 3]));
     Ok(())
+}
+
+/// The pass is one of "a" through "b" and "c", and has no other business with the opener.
+async fn losing_the_opener_ends_a_waiting_pass<E: Math>(rig: &Rig) -> Outcome {
+    let lab = Lab::<E>::new(rig, 4).await?;
+    let held = rig.faults().on_request("b", "gradwire.grad.backward", Fault::Hold, 1);
+    lab.open("d", async |site, context| {
+        let loss = Arc::new(OnceLock::new());
+        let place = loss.clone();
+        let forward = async move |site, []: [_; 0]| {
+            let loss = nested_residual(site).await?;
+            place.get_or_init(|| loss);
+            Ok([])
+        };
+        site.call("a", [], forward).await?;
+        let loss = loss.get().ok_or("there is no loss")?.tensor().clone();
+        let on_a = Context::<E>::find(lab.worker("a"), context.id())?;
+        let pass = lab.worker("a").spawn(async move { Ok(on_a.backward(&loss).await?) });
+        held.hits().reached(1).await;
+        lab.worker("d").stop();
+        fails_with(pass.await, ErrorKind::Stale, &["its opener `d`", "is gone"]);
+        let running = || lab.workers.iter().map(|one| count(one, "backward_passes")).sum::<u64>();
+        eventually("the pass has ended everywhere", || running() == 0).await
+    })
+    .await
 }
 
 async fn contexts_closed_with_calls_in_flight_leak_none<E: Math>(rig: &Rig) -> Outcome {

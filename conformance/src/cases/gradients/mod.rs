@@ -3,7 +3,9 @@
 mod cleanup;
 mod contexts;
 mod failures;
+mod foreign;
 mod graphs;
+mod growth;
 mod lab;
 mod math;
 mod passes;
@@ -12,6 +14,9 @@ mod random;
 mod recordings;
 #[cfg(feature = "candle")]
 mod tensors;
+mod unused;
+mod waiting;
+mod watched;
 
 use self::math::Math;
 use crate::harness::{Case, family};
@@ -26,7 +31,8 @@ macro_rules! engine_case {
 use engine_case;
 
 pub(super) fn cases() -> Vec<Case> {
-    let cases = on::<Tiny>();
+    let watched = family("gradients", growth::cases().into_iter().chain(foreign::cases()));
+    let cases = on::<Tiny>().chain(watched);
     #[cfg(feature = "candle")]
     let cases = cases
         .chain(on::<gradwire_autograd::candle::Candle>())
@@ -41,6 +47,8 @@ fn on<E: Math>() -> impl Iterator<Item = Case> {
         graphs::cases::<E>(),
         passes::cases::<E>(),
         failures::cases::<E>(),
+        unused::cases::<E>(),
+        waiting::cases::<E>(),
         random::cases::<E>(),
     ];
     let gradients = family("gradients", gradients.into_iter().flatten());
