@@ -13,9 +13,12 @@ use corosensei::stack::DefaultStack;
 use corosensei::{CoroutineResult, Yielder};
 use gradwire_core::block_on;
 
+/// How to suspend a coroutine, and to have it resumed.
+type Controls = (NonNull<Yielder<(), ()>>, Waker);
+
 thread_local! {
     /// Set only while this thread runs the body of a coroutine, and then that coroutine's.
-    static RUNNING: Cell<Option<(NonNull<Yielder<(), ()>>, Waker)>> = const { Cell::new(None) };
+    static RUNNING: Cell<Option<Controls>> = const { Cell::new(None) };
 }
 
 /// Work on a stack of its own, which stays on one thread.
