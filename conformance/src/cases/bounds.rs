@@ -1,12 +1,14 @@
 //! The memory and threads that replies, cancelled requests and waiting handlers can take.
 
 use futures_util::future::join_all as all_outcomes;
-use gradwire_core::{Builder, ErrorKind, Limits, RemoteFn, Worker, block_on, join_all};
+use gradwire_core::{
+    Builder, Destination, ErrorKind, Limits, RemoteFn, Worker, block_on, join_all,
+};
 
 use super::blob::{Blob, KIB, MIB};
 use super::probe::*;
 use crate::harness::{
-    Case, Counter, Fault, Frames, Outcome, Rig, case, eventually, fails_with, family,
+    Case, Counter, Fault, Frames, Jam, Outcome, Rig, case, eventually, fails_with, family, usage,
 };
 
 pub(super) fn cases() -> Vec<Case> {
@@ -16,6 +18,8 @@ pub(super) fn cases() -> Vec<Case> {
         case!(handlers_that_wait_for_each_other_may_have_large_replies, "CALL-36"),
         case!(cancelled_requests_leave_the_pool, "CALL-37"),
         case!(cancelled_handlers_that_run_on_stay_on_the_budget, "CALL-37"),
+        case!(cancelled_requests_are_freed_while_the_executor_is_busy, "CALL-37").needs_transport(),
+        case!(jobs_that_wait_for_their_own_jobs_get_threads, "CALL-38"),
         case!(top_level_handlers_wait_for_threads, "CALL-38"),
         case!(nested_handlers_are_refused_threads, "CALL-38"),
         case!(small_reply_overtakes_a_large_one, "CALL-39").with_faults(),
@@ -37,12 +41,13 @@ fn limits(change: impl FnOnce(&mut Limits)) -> Limits {
 }
 
 /// [`Probe::made`] counts the replies.
-async fn replying(rig: &Rig) -> Outcome<(Probe, [Worker; 2])> {
+async fn replying(rig: &Rig, jam: &Jam) -> Outcome<(Probe, [Worker; 2])> {
     let probe = Probe::default();
     let reply = |made: &Counter, size| Ok(Blob::new(size, made.add() as u64));
     let serve = |builder: Builder| {
         let made = probe.made.clone();
         (probe.serve(builder).limits(limits(|limits| limits.credit_bytes = CREDIT)))
+            .runtime(jam.wrap(rig.runtime()))
             .blocking_threads(THREADS)
             .serve_with(REPLY, &made, move |made, _, size| async move { reply(&made, size) })
             .serve_blocking(REPLY_BLOCKING, move |_, size| reply(&made, size))
@@ -53,21 +58,21 @@ async fn replying(rig: &Rig) -> Outcome<(Probe, [Worker; 2])> {
 
 /// Asks for many replies at once, of which none can be written, and then calls another function.
 async fn pile_up(rig: &Rig, function: RemoteFn<usize, Blob>, size: usize) -> Outcome {
-    const CALLS: usize = 300;
-    let (probe, [a, _b]) = replying(rig).await?;
+    // Besides the backlog there may be a few replies for each thread that ran a handler as it filled.
+    let most = 150 + 4 * std::thread::available_parallelism()?.get();
+    let (probe, [a, _b]) = replying(rig, &Jam::default()).await?;
     let unread = rig.faults().on("b", Frames::RepliesTo(function.name()), Fault::Stall, 1);
     let unsent = rig.faults().on_request("a", function.name(), Fault::Stall, 1);
-    let calls = [(); CALLS].map(|()| a.call("b", function, size));
+    let calls = Vec::from_iter((0..2 * most).map(|_| a.call("b", function, size)));
     let other = a.call("b", BLOCK, 1);
     drop(unsent);
     probe.started.reached(1).await;
     unread.hits().reached(1).await;
-    // Besides the backlog there may be one for each thread that was running a handler as it filled.
-    assert!(probe.made.get() < CALLS / 2, "{} replies have piled up", probe.made.get());
+    assert!(probe.made.get() < most, "{} replies have piled up", probe.made.get());
     probe.gate.open();
     drop(unread);
     assert!(join_all(calls).await?.iter().all(|reply| reply.len() == size));
-    assert_eq!((other.await?, probe.made.get()), (1, CALLS));
+    assert_eq!((other.await?, probe.made.get()), (1, 2 * most));
     Ok(())
 }
 
@@ -158,12 +163,50 @@ async fn cancelled_handlers_that_run_on_stay_on_the_budget(rig: &Rig) -> Outcome
     Ok(waiting.await?)
 }
 
+async fn cancelled_requests_are_freed_while_the_executor_is_busy(rig: &Rig) -> Outcome {
+    const CALLS: usize = 48;
+    let (probe, jam) = (Probe::default(), Jam::default());
+    let configure = |rank, builder: Builder| {
+        let builder = probe.serve(builder).limits(limits(|limits| limits.credit_bytes = CREDIT));
+        if rank == 1 { builder.runtime(jam.wrap(rig.runtime())) } else { builder }
+    };
+    let [a, _b] = &rig.group(2, configure).await?[..] else { unreachable!() };
+    jam.begin();
+    let (blob, before) = (Blob::new(MIB, 0), usage::peak_memory()?);
+    let mut previous = a.call("b", SINK, blob.clone());
+    for _ in 0..CALLS {
+        // This one leaves the queue once the previous one has been let in.
+        let next = a.call("b", SINK, blob.clone());
+        a.ready("b").await?;
+        previous = next;
+    }
+    let grown = (usage::peak_memory()? - before) / MIB;
+    assert!(grown < CALLS / 2, "{grown} MiB are held for calls that were given up");
+    drop(previous);
+    jam.end();
+    Ok(())
+}
+
 const WAITING_THREADS: usize = 8;
 
 fn few_threads(builder: Builder) -> Builder {
     builder
         .blocking_threads(THREADS)
         .limits(limits(|limits| limits.waiting_threads = WAITING_THREADS))
+}
+
+async fn jobs_that_wait_for_their_own_jobs_get_threads(rig: &Rig) -> Outcome {
+    let [a] =
+        rig.workers(|builder| few_threads(builder).serve_blocking(PASS, |_, ()| Ok(()))).await?;
+    let jobs = [(); 4 * WAITING_THREADS].map(|()| {
+        let worker = a.clone();
+        a.spawn_blocking(move || {
+            worker.spawn_blocking(|| Ok(())).wait()?;
+            Ok(worker.call_blocking("a".without_timeout(), PASS, ())?)
+        })
+    });
+    assert_eq!(join_all(jobs).await?.len(), 4 * WAITING_THREADS);
+    Ok(())
 }
 
 async fn top_level_handlers_wait_for_threads(rig: &Rig) -> Outcome {
@@ -209,14 +252,18 @@ async fn nested_handlers_are_refused_threads(rig: &Rig) -> Outcome {
 }
 
 async fn small_reply_overtakes_a_large_one(rig: &Rig) -> Outcome {
-    let ((probe, [a, b]), size) = (replying(rig).await?, rig.size(32 * MIB, 256 * MIB));
+    let jam = Jam::default();
+    let ((probe, [a, b]), size) = (replying(rig, &jam).await?, rig.size(32 * MIB, 256 * MIB));
     let stall = rig.faults().on("b", Frames::Chunks, Fault::Stall, 1);
     let all = rig.faults().on("b", Frames::All, Fault::Count, usize::MAX);
     let large = a.call("b", REPLY, size);
     stall.hits().reached(1).await;
     let before_small = rig.faults().on("b", Frames::RepliesTo("reply_blocking"), Fault::Stall, 1);
     let small = a.call("b", REPLY_BLOCKING, 100 * KIB);
-    eventually("the reply is queued", || probe.made.get() == 2 && count(&b, ACTIVE) == 0).await?;
+    eventually("the handler has ended", || probe.made.get() == 2 && count(&b, ACTIVE) == 0).await?;
+    // The poll in which it ended also queues its reply.
+    jam.begin();
+    jam.end();
     drop(stall);
     before_small.hits().reached(1).await;
     assert!(all.bytes() < size / 2, "{} bytes went ahead of the small reply", all.bytes());
@@ -226,7 +273,8 @@ async fn small_reply_overtakes_a_large_one(rig: &Rig) -> Outcome {
 }
 
 async fn cancelled_reply_is_not_sent(rig: &Rig) -> Outcome {
-    let ((probe, [a, _b]), size) = (replying(rig).await?, rig.size(32 * MIB, 256 * MIB));
+    let ((probe, [a, _b]), size) =
+        (replying(rig, &Jam::default()).await?, rig.size(32 * MIB, 256 * MIB));
     let stall = rig.faults().on("b", Frames::Chunks, Fault::Stall, 1);
     let all = rig.faults().on("b", Frames::All, Fault::Count, usize::MAX);
     let large = a.call("b", REPLY, size);

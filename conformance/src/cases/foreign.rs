@@ -19,6 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(destructors_that_panic_hide_no_death, "FAULT-19").with_faults(),
         case!(slow_destructor_stops_no_deadline, "FAULT-19").with_faults(),
+        case!(slow_destructor_of_an_argument_delays_no_other_call, "FAULT-19").with_faults(),
         case!(destructor_that_panics_fails_only_its_call, "FAULT-19"),
         case!(deep_results_are_dropped, "FAULT-18"),
         case!(deep_values_behind_references_are_dropped, "FAULT-18"),
@@ -178,6 +179,20 @@ async fn slow_destructor_stops_no_deadline(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+async fn slow_destructor_of_an_argument_delays_no_other_call(rig: &Rig) -> Outcome {
+    const TAKE: RemoteFn<RRef<Bomb>, ()> = RemoteFn::new("take");
+    let (probe, [a, b]) = probed(rig).await?;
+    let _unsent = rig.faults().on_request("a", "take", Fault::Stall, 1);
+    let calls = [(); 8].map(|()| a.call("b", TAKE, a.keep(Bomb(Some(probe.clone()), ()))));
+    b.stop();
+    for call in calls {
+        fails_with(call.await, ErrorKind::Connection, &["`b`"]);
+    }
+    probe.gate.open();
+    probe.freed.reached(8).await;
+    Ok(())
+}
+
 async fn destructor_that_panics_fails_only_its_call(rig: &Rig) -> Outcome {
     let probe = Probe::default();
     probe.gate.open();
@@ -219,7 +234,9 @@ async fn slow_decoder_stops_no_deadline(rig: &Rig) -> Outcome {
     let [a, b] = &rig.group(2, configure).await?[..] else { unreachable!() };
     jam.begin();
     let replies = [(); 8].map(|()| a.call("b", FETCH, ()));
-    probe.made.reached(1).await;
+    probe.made.reached(2).await;
+    // This one is answered at once, and its reply finds no thread.
+    fails_with(a.call("b".within(BRIEF), ECHO, 1).await, ErrorKind::Timeout, &[]);
     fails_with(a.call("b".within(SILENCE * 3 / 2), HOLD, 1).await, ErrorKind::Timeout, &[]);
     assert!(!b.is_gone(a.info()));
     probe.gate.open();

@@ -4,18 +4,21 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{Either, join, select};
-use gradwire_core::{Builder, ErrorKind, RemoteFn, Result, Worker};
+use gradwire_core::{Builder, ErrorKind, Group, RemoteFn, Result, Worker};
 
 use super::blob::{Blob, MIB};
 use super::probe::*;
 use crate::harness::{
-    Case, Counter, Fault, Frames, Outcome, Rig, case, eventually, fails_with, family, within,
+    Case, Counter, Fault, Frames, Outcome, Rig, Seat, case, eventually, fails_with, family, within,
 };
 
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(reply_on_a_slow_link_is_delivered, "STOP-16").with_faults(),
         case!(timeout_ends_the_wait_for_a_slow_link, "STOP-16", "STOP-5").with_faults(),
+        case!(silent_peer_that_is_owed_nothing_is_not_waited_for, "STOP-16")
+            .with_process(visit)
+            .needs_transport(),
         case!(busy_peer_cannot_keep_it, "STOP-15"),
         case!(earlier_work_is_still_served, "STOP-15"),
     ];
@@ -81,6 +84,22 @@ async fn timeout_ends_the_wait_for_a_slow_link(rig: &Rig) -> Outcome {
     fails_with(left, ErrorKind::Timeout, &[]);
     fails_with(reply, ErrorKind::Connection, &["`b`"]);
     Ok(())
+}
+
+async fn silent_peer_that_is_owed_nothing_is_not_waited_for(rig: &Rig) -> Outcome {
+    let [a, b] = rig.seats().map(|seat| seat.open());
+    let a = rig.join(&a, |builder| Probe::default().serve(builder).silence_limit(AMPLE)).await?;
+    let visitor = rig.process(&b)?;
+    visitor.receive::<()>().await?;
+    visitor.freeze();
+    Ok(a.shutdown_within(AMPLE / 2).await?)
+}
+
+async fn visit(rig: &Rig, seat: Seat) -> Outcome {
+    let group = Group::visit(seat.meeting.clone()).named(seat.group_name());
+    let visitor = rig.start(rig.builder("visitor").silence_limit(AMPLE), group).await?;
+    visitor.call("a", ECHO, 1).await?;
+    rig.parent().send(&())
 }
 
 async fn busy_peer_cannot_keep_it(rig: &Rig) -> Outcome {

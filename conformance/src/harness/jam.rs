@@ -12,19 +12,28 @@ use parking_lot::Mutex;
 
 /// While it is `Some`, no task runs and no event is delivered. It keeps the wakers for afterwards.
 #[derive(Clone, Default)]
-pub(crate) struct Jam(Arc<Mutex<Option<Vec<Waker>>>>);
+pub(crate) struct Jam {
+    held: Arc<Mutex<Option<Vec<Waker>>>>,
+    /// Each task that is being polled holds a clone.
+    polling: Arc<Mutex<Arc<()>>>,
+}
 
 impl Jam {
     pub(crate) fn wrap(&self, inner: Arc<dyn Runtime>) -> Arc<dyn Runtime> {
         Arc::new(Jammable { inner, jam: self.clone() })
     }
 
+    /// Returns once the polls that were under way have ended.
     pub(crate) fn begin(&self) {
-        *self.0.lock() = Some(Vec::new());
+        *self.held.lock() = Some(Vec::new());
+        let earlier = std::mem::take(&mut *self.polling.lock());
+        while Arc::strong_count(&earlier) > 1 {
+            std::thread::yield_now();
+        }
     }
 
     pub(crate) fn end(&self) {
-        let held = self.0.lock().take();
+        let held = self.held.lock().take();
         held.into_iter().flatten().for_each(Waker::wake);
     }
 
@@ -33,7 +42,7 @@ impl Jam {
         cx: &mut Context<'_>,
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
-        if let Some(held) = &mut *self.0.lock() {
+        if let Some(held) = &mut *self.held.lock() {
             if !held.iter().any(|waker| waker.will_wake(cx.waker())) {
                 held.push(cx.waker().clone());
             }
@@ -51,7 +60,10 @@ struct Jammable<T> {
 impl Runtime for Jammable<Arc<dyn Runtime>> {
     fn spawn(&self, mut task: BoxFuture<'static, ()>) {
         let jam = self.jam.clone();
-        let task = poll_fn(move |cx| jam.unless_jammed(cx, |cx| task.as_mut().poll(cx)));
+        let task = poll_fn(move |cx| {
+            let _polling = jam.polling.lock().clone();
+            jam.unless_jammed(cx, |cx| task.as_mut().poll(cx))
+        });
         self.inner.spawn(Box::pin(task));
     }
 

@@ -182,17 +182,21 @@ pub enum Priority {
 
 /// Receives the outcome of one call. Dropping it reports that the agent has stopped.
 #[must_use = "dropping it fails the call"]
-pub struct Completion(Option<Box<dyn FnOnce(Result<Message>) + Send>>);
+pub struct Completion {
+    receive: Option<Box<dyn FnOnce(Result<Message>) + Send>>,
+    /// Where a link keeps the deadline, which outlasts its own record of the call.
+    pub(crate) deadline: Option<Instant>,
+}
 
 impl Completion {
     /// Hands the outcome to `receive`.
     pub fn new(receive: impl FnOnce(Result<Message>) + Send + 'static) -> Self {
-        Self(Some(Box::new(receive)))
+        Self { receive: Some(Box::new(receive)), deadline: None }
     }
 
     /// Ends the call.
     pub fn complete(mut self, outcome: Result<Message>) {
-        if let Some(receive) = self.0.take() {
+        if let Some(receive) = self.receive.take() {
             receive(outcome);
         }
     }
@@ -200,7 +204,7 @@ impl Completion {
 
 impl Drop for Completion {
     fn drop(&mut self) {
-        if let Some(receive) = self.0.take() {
+        if let Some(receive) = self.receive.take() {
             let error = Error::new(ErrorKind::NotRunning, "the worker's agent is not running");
             receive(Err(error.with_may_have_run(true)));
         }

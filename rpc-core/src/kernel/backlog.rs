@@ -11,7 +11,8 @@ use event_listener::Event;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::settings::Limits;
+use super::agent::Priority;
+use super::settings::{Limits, REQUEST_OVERHEAD};
 
 /// Smaller replies are not counted: they are at most twice what their requests are charged.
 pub(crate) const LEAST_COUNTED_BYTES: usize = 1 << 10;
@@ -22,31 +23,41 @@ const LIMIT_IN_CREDITS: usize = 2;
 /// The replies to one peer.
 #[derive(Default)]
 pub(crate) struct Backlog {
-    bytes: Arc<AtomicUsize>,
+    totals: Arc<Totals>,
     by_function: Mutex<FxHashMap<&'static str, Arc<Replies>>>,
+}
+
+#[derive(Debug, Default)]
+struct Totals {
+    unsent_bytes: AtomicUsize,
+    /// Of the requests that are held back. Past a limit the link keeps further ones itself.
+    held_bytes: AtomicUsize,
 }
 
 /// Those of one function.
 #[derive(Debug)]
 pub(crate) struct Replies {
-    backlog_bytes: Arc<AtomicUsize>,
+    totals: Arc<Totals>,
     limit: usize,
     count: AtomicUsize,
-    /// Wakes one waiter, which wakes the next when it has started.
-    shrunk: Event,
+    /// Wakes one waiter, which wakes the next when it has started. Top-level requests have their own,
+    /// since they may then wait for a thread.
+    shrunk: [Event; 2],
 }
 
 /// Counts a reply until it is dropped.
 pub(crate) struct Unsent(Arc<Replies>, usize);
 
 /// Lets the next waiter look when it is dropped.
-pub(crate) struct Turn(Arc<Replies>);
+pub(crate) struct Turn(Arc<Replies>, Priority);
+
+struct Held<'a>(&'a Totals, usize);
 
 impl Backlog {
     pub(crate) fn of(&self, function: &'static str, limits: &Limits) -> Arc<Replies> {
         let new = || {
-            let (backlog_bytes, limit) = (self.bytes.clone(), limit(limits));
-            Arc::new(Replies { backlog_bytes, limit, count: 0.into(), shrunk: Event::new() })
+            let (totals, limit) = (self.totals.clone(), limit(limits));
+            Arc::new(Replies { totals, limit, count: 0.into(), shrunk: Default::default() })
         };
         self.by_function.lock().entry(function).or_insert_with(new).clone()
     }
@@ -54,7 +65,7 @@ impl Backlog {
     /// Whether any function may be held back.
     #[inline]
     pub(crate) fn is_full(&self, limits: &Limits) -> bool {
-        self.bytes.load(SeqCst) > limit(limits)
+        self.totals.unsent_bytes.load(SeqCst) > limit(limits)
     }
 }
 
@@ -64,36 +75,55 @@ fn limit(limits: &Limits) -> usize {
 
 impl Replies {
     pub(crate) fn has_room(&self) -> bool {
-        self.count.load(SeqCst) < REPLIES_TOLERATED || self.backlog_bytes.load(SeqCst) <= self.limit
+        self.count.load(SeqCst) < REPLIES_TOLERATED
+            || self.totals.unsent_bytes.load(SeqCst) <= self.limit
     }
 
-    pub(crate) async fn room(self: &Arc<Self>) -> Turn {
+    /// Holds back a request of `bytes` until there is room.
+    pub(crate) async fn room(self: &Arc<Self>, priority: Priority, bytes: usize) -> Turn {
+        let held = Held(&self.totals, bytes.saturating_add(REQUEST_OVERHEAD));
+        self.totals.held_bytes.fetch_add(held.1, SeqCst);
         while !self.has_room() {
-            let shrunk = self.shrunk.listen();
+            let shrunk = self.shrunk(priority).listen();
             if !self.has_room() {
                 shrunk.await;
             }
         }
-        Turn(self.clone())
+        Turn(self.clone(), priority)
+    }
+
+    /// The bytes of the peer's requests that are held back, whatever their function.
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.totals.held_bytes.load(SeqCst)
     }
 
     pub(crate) fn add(self: Arc<Self>, bytes: usize) -> Unsent {
         self.count.fetch_add(1, SeqCst);
-        self.backlog_bytes.fetch_add(bytes, SeqCst);
+        self.totals.unsent_bytes.fetch_add(bytes, SeqCst);
         Unsent(self, bytes)
+    }
+
+    fn shrunk(&self, priority: Priority) -> &Event {
+        &self.shrunk[usize::from(priority == Priority::TopLevel)]
     }
 }
 
 impl Drop for Unsent {
     fn drop(&mut self) {
         self.0.count.fetch_sub(1, SeqCst);
-        self.0.backlog_bytes.fetch_sub(self.1, SeqCst);
-        self.0.shrunk.notify(1);
+        self.0.totals.unsent_bytes.fetch_sub(self.1, SeqCst);
+        self.0.shrunk.iter().for_each(|shrunk| _ = shrunk.notify(1));
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.shrunk.notify(1);
+        self.0.shrunk(self.1).notify(1);
+    }
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        self.0.held_bytes.fetch_sub(self.1, SeqCst);
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::scope::guarded;
 
-type Garbage = Vec<Box<dyn Send>>;
+pub(crate) type Garbage = Vec<Box<dyn Send>>;
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
@@ -35,8 +35,14 @@ impl Deferral {
         DEPTH.get() > 0
     }
 
-    /// Takes what has been put off so far, for a thread that must never free it.
-    pub(crate) fn take(&self) -> Garbage {
+    /// Ends it, and leaves it to the caller to [`free`] what has been put off.
+    #[inline]
+    pub(crate) fn end(self) -> Garbage {
+        self.take()
+    }
+
+    #[inline]
+    fn take(&self) -> Garbage {
         if HAS_PUT_OFF.replace(false) { PUT_OFF.take() } else { Garbage::new() }
     }
 }

@@ -14,8 +14,9 @@ use super::scope::guarded;
 
 /// Enough for a million of candle's operations in an optimised build, and 200,000 in an unoptimised one.
 const STACK_BYTES: usize = 256 << 20;
-/// Stacks are shared, since one for each thread would use the address space up.
-const STACKS_KEPT: usize = 4;
+/// Stacks are shared, since one for each thread would use the address space up. There are only as
+/// many as have been in use at once.
+const STACKS_KEPT: usize = 64;
 
 thread_local! {
     static IS_ON_LARGE_STACK: Cell<bool> = const { Cell::new(false) };
@@ -25,6 +26,10 @@ thread_local! {
 pub(super) struct LargeStacks(Mutex<Vec<DefaultStack>>);
 
 impl LargeStacks {
+    pub(super) fn clear(&self) {
+        self.0.lock().clear();
+    }
+
     /// Drops `value` here and now, on this thread's own stack if the system will not give a large one.
     /// A panic becomes an error.
     pub(super) fn drop_value<T>(&self, value: T) -> Result<()> {

@@ -53,12 +53,12 @@ impl Pool {
 
     /// A pool for the library's own errands. It has threads only while there are some.
     pub(crate) fn of_helpers(runtime: Arc<dyn Runtime>, threads: usize) -> Arc<Self> {
-        Self::new(runtime, Threads { computing: threads, waiting: threads })
+        Self::new(runtime, Threads { computing: threads, waiting: 2 * threads })
     }
 
-    /// Runs `work` on the pool, or as a last resort wherever it turns out that there is no thread for it.
+    /// Runs `work` on the pool, or as a last resort here, if the system will not give it any thread.
     pub(crate) fn run(self: &Arc<Self>, work: impl FnOnce() + Send + 'static) {
-        self.submit(Priority::Nested, Box::new(|_| drop(guarded(work))));
+        self.submit(Priority::TopLevel, Box::new(|_| drop(guarded(work))));
     }
 
     pub(crate) fn submit(self: &Arc<Self>, priority: Priority, job: Job) -> JobId {

@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::agent::Priority;
 use super::error::{Error, Result};
 use super::identity::{Incarnation, WorkerInfo};
 use super::message::Message;
@@ -40,6 +41,8 @@ pub(crate) struct RequestState {
     pub(crate) deadline: Option<Instant>,
     /// Whether a handler may be waiting for this work.
     pub(crate) nested: bool,
+    /// Whether a thread of the pool may be waiting for it.
+    pub(crate) holds_thread: bool,
     /// Whether blocking here would stall an executor.
     pub(crate) on_executor: bool,
     /// Whether a worker that is leaving may close its door on others while this work goes on.
@@ -48,12 +51,17 @@ pub(crate) struct RequestState {
 
 thread_local! {
     static CURRENT: Cell<RequestState> =
-        const { Cell::new(RequestState { worker: None, deadline: None, nested: false, on_executor: false, is_late: false }) };
+        const { Cell::new(RequestState { worker: None, deadline: None, nested: false, holds_thread: false, on_executor: false, is_late: false }) };
 }
 
 impl RequestState {
     pub(crate) fn current() -> Self {
         CURRENT.get()
+    }
+
+    /// How the blocking work that this leads to is to compete for threads.
+    pub(crate) fn thread_priority(self) -> Priority {
+        if self.nested || self.holds_thread { Priority::Nested } else { Priority::TopLevel }
     }
 }
 

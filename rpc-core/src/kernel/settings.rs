@@ -6,6 +6,9 @@ use std::sync::Arc;
 use super::error::{Error, ErrorKind, Result};
 use super::message::{Headers, Message, MessageKind};
 
+/// What a request costs in credit over its bytes: about what it takes to keep track of it.
+pub(crate) const REQUEST_OVERHEAD: usize = 512;
+
 /// Bounds on what a worker sends, queues and accepts.
 ///
 /// Small and large requests are counted apart against `credit_bytes`, `queue_bytes` and
@@ -37,7 +40,8 @@ pub struct Limits {
     /// How many connections may be in their handshake. One more closes the oldest. The default is 128.
     pub handshakes: usize,
     /// How many blocking handlers and jobs may be waiting for calls, each on a thread of its own.
-    /// From half of that on, top-level ones wait to start. Past it, those made by handlers are refused
+    /// From half of that on, top-level ones wait to start. Past it, those made by handlers or by other jobs
+    /// are refused
     /// as overloaded, since waiting could deadlock. The default is 1,024, and the least 2.
     pub waiting_threads: usize,
 }

@@ -145,8 +145,8 @@ impl Tasks {
 
     /// The scope of work that the running code starts: its context and trace, but not its deadline.
     pub(crate) fn inherited_scope(&self) -> Scope {
-        let RequestState { nested, is_late, .. } = RequestState::current();
-        let request = RequestState { nested, is_late, ..self.request_state() };
+        let RequestState { nested, holds_thread, is_late, .. } = RequestState::current();
+        let request = RequestState { nested, holds_thread, is_late, ..self.request_state() };
         Scope { request, ambients: (self.capture)() }
     }
 
@@ -210,7 +210,7 @@ impl Tasks {
         priority: Priority,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> RpcFuture<T> {
-        scope.request.on_executor = false;
+        (scope.request.on_executor, scope.request.holds_thread) = (false, true);
         let cancelled = Arc::new(Latch::default());
         let (promise, receiver) = oneshot();
         let activity = self.activities.begin(|| scope.request.is_late);
@@ -277,6 +277,10 @@ impl Tasks {
     /// Takes the notes off a message's buffers. Each may be the last handle on a tensor.
     pub(crate) fn dispose_of_tags(self: &Arc<Self>, message: &mut Message) {
         message.buffers.iter_mut().filter_map(Buffer::take_tag).for_each(|tag| self.dispose(tag));
+    }
+
+    pub(crate) fn free_stacks(&self) {
+        self.large_stacks.clear();
     }
 
     /// Drops every async task, and refuses new work. Says whether this was the first call.

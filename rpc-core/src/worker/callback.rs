@@ -32,10 +32,10 @@ impl RequestCallback for Callback {
 
 async fn serve(worker: &Worker, from: &WorkerInfo, request: Message) -> Result<Message> {
     let node = &worker.node;
-    let (admitted, request) = match node.calls.receive(&node.functions, worker, from, request)? {
-        Arrival::Admitted(admitted, request) => (admitted, request),
-        Arrival::Quiet(handler) => {
-            return match handler.await? {
+    let admitted = match node.calls.receive(&node.functions, worker, from, &request)? {
+        Arrival::Admitted(admitted) => admitted,
+        Arrival::Quiet(quiet) => {
+            return match quiet.run(worker, from, request).await? {
                 Returned::Reply(reply) => Ok(reply.value),
                 Returned::Kept(_) => Ok(Message::default()),
             };

@@ -16,7 +16,6 @@ use std::time::Duration;
 pub use builder::{Builder, Defaults};
 
 use self::node::{Node, StopOnDrop};
-use crate::kernel::agent::Priority;
 use crate::kernel::error::{Error, Failure, Result};
 use crate::kernel::future::RpcFuture;
 use crate::kernel::identity::WorkerInfo;
@@ -90,7 +89,7 @@ impl Worker {
     ) -> RpcFuture<T> {
         let tasks = &self.node.tasks;
         let scope = tasks.inherited_scope();
-        let priority = if scope.request.nested { Priority::Nested } else { Priority::TopLevel };
+        let priority = scope.request.thread_priority();
         tasks.spawn_blocking(scope, priority, || Ok(job()?))
     }
 

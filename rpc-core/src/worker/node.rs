@@ -109,6 +109,7 @@ impl Node {
             self.extensions.iter().for_each(|extension| drop(guarded(|| extension.on_stop())));
         }
         self.references.table.clear();
+        self.tasks.free_stacks();
     }
 }
 

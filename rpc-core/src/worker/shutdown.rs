@@ -10,8 +10,8 @@ use crate::services::group::collective::Purpose;
 use crate::services::group::description::Membership;
 use crate::services::group::sync::{quiesce, refuse_from_within};
 
-/// How long the goodbyes get even when the timeout has ended.
-const GOODBYE_GRACE: Duration = Duration::from_secs(2);
+/// How long the goodbyes get even when the timeout has ended. An agent that owes no reply needs less.
+const GOODBYE_GRACE: Duration = Duration::from_secs(3);
 /// How many leaked references an error lists.
 const LEAKS_LISTED: usize = 32;
 

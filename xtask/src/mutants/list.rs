@@ -83,8 +83,8 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "an inherited scope is not marked as nested",
         file: "rpc-core/src/kernel/tasks.rs",
-        right: "RequestState { nested, is_late, ..self.request_state() }",
-        wrong: "RequestState { nested: nested && false, is_late, ..self.request_state() }",
+        right: "RequestState { nested, holds_thread, is_late, ..self.request_state() }",
+        wrong: "RequestState { nested: nested && false, holds_thread, is_late, ..self.request_state() }",
         caught_by: Tests::Suite("work_that_a_handler_starts_makes_nested_calls"),
     },
     Mutant {

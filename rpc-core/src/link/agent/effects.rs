@@ -10,13 +10,15 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::task::{Context, Poll, Waker};
 
 use futures_util::FutureExt;
-use futures_util::future::{AbortHandle, Abortable};
+use futures_util::future::{AbortHandle, AbortRegistration, Abortable};
 use parking_lot::Mutex;
 
 use super::link::{Link, Queued};
 use super::peer::Ending;
-use crate::kernel::error::Error;
+use crate::kernel::deferral::{self, Garbage};
+use crate::kernel::error::{Error, Result};
 use crate::kernel::message::Message;
+use crate::kernel::runtime::BoxFuture;
 use crate::link::protocol::Effect;
 
 /// Where a handler is first polled.
@@ -46,26 +48,42 @@ pub(super) struct InPlace {
     remaining: Mutex<VecDeque<Effect>>,
 }
 
+/// A request that has been let in, and has no task yet.
+pub(super) struct Unstarted {
+    id: u64,
+    request: Message,
+    abort: AbortRegistration,
+}
+
 impl Link {
     /// Performs `effects` on any thread. Handlers get tasks.
     pub(super) fn perform(self: &Arc<Self>, effects: impl IntoIterator<Item = Effect>) -> Handoffs {
         self.perform_all(effects, FirstPoll::InTask)
     }
 
-    /// Performs `effects` as the driver.
-    pub(super) fn perform_in_place(self: &Arc<Self>, effects: Vec<Effect>) -> Handoffs {
+    /// Frees `garbage` and performs `effects`, as the driver.
+    pub(super) fn perform_in_place(
+        self: &Arc<Self>,
+        garbage: Garbage,
+        effects: Vec<Effect>,
+    ) -> Handoffs {
+        if garbage.is_empty() && effects.is_empty() {
+            return self.perform([]);
+        }
         let (InPlace { runs, current, remaining }, mut effects) =
             (&self.in_place, effects.into_iter());
-        let Some(first) = effects.next() else { return self.perform([]) };
+        // Whatever comes after foreign code must lie where the watchdog can reach it.
+        let first = if garbage.is_empty() { effects.next() } else { None };
         let has_more = effects.len() > 0;
         if has_more {
             remaining.lock().extend(effects);
         }
         let run = runs.fetch_add(1, SeqCst) + 1;
         current.store(run, SeqCst);
+        deferral::free(garbage);
         let is_in_charge = || has_more && current.load(SeqCst) == run;
         let rest = std::iter::from_fn(|| is_in_charge().then(|| remaining.lock().pop_front())?);
-        let handoffs = self.perform_all(std::iter::once(first).chain(rest), FirstPoll::Inline);
+        let handoffs = self.perform_all(first.into_iter().chain(rest), FirstPoll::Inline);
         Handoffs { replaced: current.compare_exchange(run, 0, SeqCst, SeqCst).is_err(), ..handoffs }
     }
 
@@ -83,32 +101,35 @@ impl Link {
         effects: impl IntoIterator<Item = Effect>,
         first_poll: FirstPoll,
     ) -> Handoffs {
-        let mut handoffs = Handoffs::default();
+        let (mut handoffs, mut has_aborted) = (Handoffs::default(), false);
         for effect in effects {
             match effect {
-                Effect::Start { id, request } => {
-                    handoffs.spawned |= self.start_handler(id, request, first_poll)
+                Effect::Start { id, request } if first_poll == FirstPoll::Inline => {
+                    handoffs.spawned |= self.start_in_place(id, request);
                 }
+                Effect::Start { id, request } => self.start_later(id, request),
                 Effect::Complete(completion, outcome) => {
                     handoffs.completed = true;
-                    match outcome {
-                        Ok(_) => self.hub.helpers.run_slow(|| completion.complete(outcome)),
-                        Err(_) => self.hub.helpers.run_prompt(|| completion.complete(outcome)),
-                    }
+                    self.hub.helpers.complete(completion, outcome);
                 }
-                Effect::Abort(handler) => handler.abort(),
+                Effect::Abort(handler) => {
+                    has_aborted = true;
+                    handler.abort();
+                }
                 Effect::Relieve => _ = self.relieved.notify(usize::MAX),
                 Effect::PeerLeaves(cause) => self.close(Ending::Goodbye(cause)),
             }
+        }
+        if has_aborted && let Some(unstarted) = &mut *self.unstarted.lock() {
+            unstarted.retain(|request| !request.abort.handle().is_aborted());
         }
         self.hub.budgets.wake_waiters();
         handoffs
     }
 
-    /// Says whether the handler needed a task.
-    fn start_handler(self: &Arc<Self>, id: u64, request: Message, first_poll: FirstPoll) -> bool {
+    fn handler(self: &Arc<Self>, request: Message) -> BoxFuture<'static, Result<Message>> {
         let link = self.clone();
-        let mut handler = Box::pin(async move {
+        Box::pin(async move {
             let processing =
                 AssertUnwindSafe(link.callback.process(&link.peer.contact.worker, request));
             let reply = processing
@@ -117,26 +138,58 @@ impl Link {
                 .map_err(|panic| Error::from_panic(&*panic).with_may_have_run(true))??;
             link.hub.config.limits.check(&reply).map_err(|error| error.with_may_have_run(true))?;
             Ok(reply)
-        });
-        if first_poll == FirstPoll::Inline
-            && let Poll::Ready(outcome) =
-                handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-        {
-            let mut session = self.session.lock();
-            session.reply(id, outcome);
-            if session.has_full_write() {
-                drop(session);
-                self.try_write();
-            }
-            return false;
+        })
+    }
+
+    /// Says whether the handler needed a task.
+    fn start_in_place(self: &Arc<Self>, id: u64, request: Message) -> bool {
+        let mut handler = self.handler(request);
+        let Poll::Ready(outcome) = handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        else {
+            return self.attach(id).map(|abort| self.spawn_handler(id, handler, abort)).is_some();
+        };
+        let mut session = self.session.lock();
+        session.reply(id, outcome);
+        if session.has_full_write() {
+            drop(session);
+            self.try_write();
         }
-        let (abort, aborted) = AbortHandle::new_pair();
-        if !self.session.lock().attach(id, abort) {
-            return false;
+        false
+    }
+
+    /// The executor may be busy for long, and a request in a task could not be freed until it is not.
+    fn start_later(self: &Arc<Self>, id: u64, request: Message) {
+        let Some(abort) = self.attach(id) else { return };
+        let mut unstarted = self.unstarted.lock();
+        let needs_task = unstarted.is_none();
+        unstarted.get_or_insert_default().push(Unstarted { id, request, abort });
+        drop(unstarted);
+        if needs_task {
+            let link = self.clone();
+            self.hub.runtime().spawn(Box::pin(async move {
+                let unstarted = link.unstarted.lock().take();
+                for Unstarted { id, request, abort } in unstarted.into_iter().flatten() {
+                    link.spawn_handler(id, link.handler(request), abort);
+                }
+            }));
         }
+    }
+
+    /// Makes a request's handler one that can be aborted, unless it has been cancelled already.
+    fn attach(&self, id: u64) -> Option<AbortRegistration> {
+        let (handle, abort) = AbortHandle::new_pair();
+        self.session.lock().attach(id, handle).then_some(abort)
+    }
+
+    fn spawn_handler(
+        self: &Arc<Self>,
+        id: u64,
+        handler: BoxFuture<'static, Result<Message>>,
+        abort: AbortRegistration,
+    ) {
         let link = self.clone();
         self.hub.runtime().spawn(Box::pin(async move {
-            let Ok(outcome) = Abortable::new(handler, aborted).await else { return };
+            let Ok(outcome) = Abortable::new(handler, abort).await else { return };
             let mut session = link.session.lock();
             session.reply(id, outcome);
             let (write_now, needs_driver) =
@@ -145,6 +198,5 @@ impl Link {
             link.send_queued(Queued { write_now, needs_driver });
             link.hub.budgets.wake_waiters();
         }));
-        true
     }
 }

@@ -9,13 +9,14 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::accept::accept_all;
+use super::helpers::Helpers;
 use super::link::Link;
 use super::peer::{Ending, Peer};
 use super::spares::Spares;
-use super::watchdog::{Helpers, WatchdogTasks};
+use super::watchdog::WatchdogTasks;
 use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, Departure, RequestCallback};
-use crate::kernel::deferral::{self, Deferral};
+use crate::kernel::deferral::Deferral;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
 use crate::kernel::runtime::Runtime;
@@ -128,13 +129,11 @@ impl Hub {
         let deferral = Deferral::begin();
         // A transport that panics must not end every deadline and heartbeat.
         drop(guarded(|| self.serve_all(elapsed)));
-        let garbage = deferral.take();
-        if !garbage.is_empty() {
-            self.helpers.run_slow(|| deferral::free(garbage));
-        }
+        self.helpers.free(deferral.end());
     }
 
     fn serve_all(&self, elapsed: Duration) {
+        self.helpers.expire(self.runtime().now());
         [&self.listeners, &self.handshakes, &self.dials]
             .into_iter()
             .for_each(WatchdogTasks::poll_all);

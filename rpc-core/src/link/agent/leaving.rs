@@ -18,13 +18,13 @@ impl Link {
     /// Waits for the peer to close the link, for as long as the replies that were queued keep going out.
     pub(super) async fn leave(&self, cause: Option<&Error>) {
         let (runtime, silence_limit) = (self.hub.runtime(), self.hub.config.silence_limit);
-        let grace = Some(runtime.now() + GRACE.min(silence_limit));
+        let grace = GRACE.min(silence_limit);
         if cause.is_some() {
             self.drain(cause.cloned());
-            until(runtime, grace, self.closed.wait()).await;
+            until(runtime, Some(runtime.now() + grace), self.closed.wait()).await;
             return;
         }
-        until(runtime, grace, self.all_answered()).await;
+        until(runtime, Some(runtime.now() + grace), self.all_answered()).await;
         let total = {
             let session = self.session.lock();
             session.sent_bytes() + session.unsent_bytes()
@@ -32,11 +32,15 @@ impl Link {
         self.drain(None);
         // Heartbeats and later answers do not count, or they could keep this going for ever.
         let progress = || self.session.lock().sent_bytes().min(total);
-        loop {
-            let (before, deadline) = (progress(), runtime.now() + silence_limit);
-            if until(runtime, Some(deadline), self.closed.wait()).await.is_some()
-                || progress() == before
-            {
+        let (mut sent, mut since) = (progress(), runtime.now());
+        while until(runtime, Some(runtime.now() + grace), self.closed.wait()).await.is_none() {
+            let now = runtime.now();
+            if progress() > sent {
+                (sent, since) = (progress(), now);
+            }
+            // After the goodbye, a live peer may still be reading what the connection had buffered.
+            let is_reading = self.silent_for() < grace && self.session.lock().has_said_goodbye();
+            if now >= since + silence_limit || (since < now && sent == total && !is_reading) {
                 return;
             }
         }

@@ -23,7 +23,7 @@ use event_listener::Event;
 use parking_lot::Mutex;
 
 use super::driver::Driver;
-use super::effects::InPlace;
+use super::effects::{InPlace, Unstarted};
 use super::hub::Hub;
 use super::peer::{Ending, Peer};
 use super::pump::{Io, Reading};
@@ -48,6 +48,8 @@ pub(super) struct Link {
     is_open: AtomicBool,
     pub(super) relieved: Event,
     pub(super) in_place: InPlace,
+    /// `Some` while a task is on its way to start these. Nothing else is locked while this is.
+    pub(super) unstarted: Mutex<Option<Vec<Unstarted>>>,
     liveness: Mutex<Liveness>,
     pub(super) heard: AtomicBool,
 
@@ -105,6 +107,7 @@ impl Link {
             is_open: AtomicBool::new(false),
             relieved: Event::new(),
             in_place: InPlace::default(),
+            unstarted: Mutex::default(),
             liveness: Mutex::new(Liveness {
                 silent_for,
                 since_rescue: Duration::ZERO,
@@ -129,6 +132,10 @@ impl Link {
         self.is_open.load(Acquire)
     }
 
+    pub(super) fn silent_for(&self) -> Duration {
+        self.liveness.lock().silent_for
+    }
+
     pub(super) fn is_to_self(&self) -> bool {
         self.peer.contact.worker.incarnation() == self.hub.config.worker.incarnation()
     }
@@ -150,7 +157,8 @@ impl Link {
         self.release_connection_if_closed();
     }
 
-    pub(super) fn call(self: Arc<Self>, request: Request, completion: Completion) -> Canceller {
+    pub(super) fn call(self: Arc<Self>, request: Request, mut completion: Completion) -> Canceller {
+        completion.deadline = request.deadline;
         let (deadline, mut session) = (request.deadline, self.session.lock());
         let id = match session.call(request, completion) {
             Ok(id) => id,
@@ -264,7 +272,7 @@ impl Link {
             let _ = self.peer.link_silent_for(&self.hub, silent_for);
         }
         let link = self.clone();
-        self.hub.helpers.run_prompt(move || {
+        self.hub.helpers.run(move || {
             // Before the calls fail, so that their callers find the peer gone already.
             if let Some(departure) = detached.departure {
                 link.hub.report_gone(&link.peer.contact.worker, departure);

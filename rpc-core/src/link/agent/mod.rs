@@ -4,6 +4,7 @@ mod accept;
 mod dial;
 mod driver;
 mod effects;
+mod helpers;
 mod hub;
 mod leaving;
 mod link;

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use super::effects::Handoffs;
 use super::link::Link;
 use super::peer::Ending;
+use crate::kernel::deferral::Deferral;
 use crate::kernel::settings::Limits;
 use crate::link::Connection;
 use crate::link::protocol::{Batch, Decoder, Effect};
@@ -61,6 +62,7 @@ impl Io {
 impl Link {
     /// Writes and reads what can be without waiting, and acts on what has arrived.
     pub(super) fn pump(self: &Arc<Self>, reading: Reading) -> Turn {
+        let deferral = Deferral::begin();
         let mut guard = self.io.lock();
         let Some(io) = guard.as_mut() else { return Turn::default() };
         let mut effects = Vec::new();
@@ -72,7 +74,7 @@ impl Link {
         let has_effects = !effects.is_empty();
         let handoffs = match reading {
             Reading::Rescue => self.perform(effects),
-            Reading::Polling | Reading::Waiting => self.perform_in_place(effects),
+            Reading::Polling | Reading::Waiting => self.perform_in_place(deferral.end(), effects),
         };
         let has_moved = match (written, read) {
             // The peer's last words may still be there to read, and the write will fail again.

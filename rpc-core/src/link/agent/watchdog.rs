@@ -8,40 +8,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
-use crate::kernel::deferral::{Deferral, DeferringMutex};
-use crate::kernel::pool::Pool;
+use crate::kernel::deferral::DeferringMutex;
 use crate::kernel::runtime::{BoxFuture, Runtime};
-
-/// How many threads each of the [`Helpers`] may have.
-const HELPER_THREADS: usize = 2;
-
-/// Threads for the foreign code that the watchdog must not run. The executor will not do, since it
-/// may be busy. Each job ends a call or a link, or frees what a link has written, which bounds them.
-pub(super) struct Helpers {
-    /// For deadlines and deaths.
-    prompt: Arc<Pool>,
-    /// For decoding replies and freeing buffers, which may take long.
-    slow: Arc<Pool>,
-}
-
-impl Helpers {
-    pub(super) fn new(runtime: &Arc<dyn Runtime>) -> Self {
-        let [prompt, slow] = [(); 2].map(|()| Pool::of_helpers(runtime.clone(), HELPER_THREADS));
-        Self { prompt, slow }
-    }
-
-    /// Runs `work` here if foreign code may run here, and else on a helper.
-    #[inline]
-    pub(super) fn run_prompt(&self, work: impl FnOnce() + Send + 'static) {
-        if Deferral::is_active() { self.prompt.run(work) } else { work() }
-    }
-
-    /// The same, on a helper that deadlines do not depend on.
-    #[inline]
-    pub(super) fn run_slow(&self, work: impl FnOnce() + Send + 'static) {
-        if Deferral::is_active() { self.slow.run(work) } else { work() }
-    }
-}
 
 /// A waker that stays the same whoever polls, and wakes the task that is in charge.
 #[derive(Default)]
@@ -58,7 +26,7 @@ impl Wake for Signal {
 }
 
 pub(super) struct WatchdogTask {
-    /// Foreign code does not run under it, nor on the watchdog: see [`Helpers`].
+    /// Foreign code does not run under it, nor on the watchdog: see `helpers`.
     future: DeferringMutex<Option<BoxFuture<'static, ()>>>,
     signal: Arc<Signal>,
     has_ended: AtomicBool,

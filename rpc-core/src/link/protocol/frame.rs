@@ -3,13 +3,12 @@
 use crate::kernel::agent::Priority;
 use crate::kernel::buffer::Width;
 use crate::kernel::message::Message;
+use crate::kernel::settings::REQUEST_OVERHEAD;
 
 /// Fits the largest description of a message: its headers and its table of buffers.
 const MAX_BODY_BYTES: usize = 3 << 20;
 /// A message up to this size is one frame. A larger one is a description and then chunks.
 pub(super) const INLINE_BYTES: usize = 64 << 10;
-/// What a request costs in credit over its bytes: about what it takes to keep track of it.
-const REQUEST_OVERHEAD: usize = 512;
 
 /// What a frame is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

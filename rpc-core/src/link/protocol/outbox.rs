@@ -1,12 +1,13 @@
 //! What is cleared to be sent, and in which order it goes.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::batch::Batch;
 use super::frame::{self, FrameHeader, FrameType, INLINE_BYTES, Lane, Stream};
-use crate::kernel::backlog::Unsent;
+use crate::kernel::backlog::{Replies, Unsent};
 use crate::kernel::deferral::Deferred;
 use crate::kernel::error::Error;
 use crate::kernel::message::Message;
@@ -25,6 +26,8 @@ pub(super) struct Outbox {
     /// Those that the services count, and their bytes.
     replies_in_frames: Vec<Deferred<Option<Unsent>>>,
     counted_frame_bytes: usize,
+    /// The way to their count, which the first such reply brings.
+    backlog: Option<Arc<Replies>>,
     /// How much has gone into batches.
     sent_bytes: u64,
     streams: [VecDeque<Transfer>; Stream::ALL.len()],
@@ -58,6 +61,10 @@ pub(super) enum Progress {
 }
 
 impl Outbox {
+    pub(super) fn discard_all(&mut self) {
+        *self = Self { sent_bytes: self.sent_bytes, ..Self::default() };
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.frames.is_empty() && self.streams.iter().all(VecDeque::is_empty)
     }
@@ -65,6 +72,11 @@ impl Outbox {
     /// The bytes of whole frames, but for the replies that the services count.
     pub(super) fn frame_bytes(&self) -> usize {
         self.frames.len() - self.counted_frame_bytes
+    }
+
+    /// The bytes of the peer's requests that the services hold back until replies have gone.
+    pub(super) fn held_bytes(&self) -> usize {
+        self.backlog.as_ref().map_or(0, |backlog| backlog.held_bytes())
     }
 
     pub(super) fn sent_bytes(&self) -> u64 {
@@ -105,6 +117,9 @@ impl Outbox {
         mut message: Message,
     ) {
         let size = frame::wire_size(&message);
+        if self.backlog.is_none() {
+            self.backlog.clone_from(&message.backlog);
+        }
         let counted = message.backlog.take().map(|backlog| Deferred(Some(backlog.add(size))));
         let header = FrameHeader { lane, ..FrameHeader::new(frame_type, id, size) };
         if size <= INLINE_BYTES {

@@ -158,7 +158,9 @@ impl Serving {
         let replies = outbox.replies(lane);
         let is_backed_up = outbox.frame_bytes() > backlog
             || (replies.messages > tolerated && replies.bytes > backlog);
-        if is_backed_up && lane.is_top_level() {
+        // Requests that are held back must not use up the budget that all peers share.
+        let holds_too_much = outbox.held_bytes() > self.budgets.limits.handler_bytes / 4;
+        if (is_backed_up || holds_too_much) && lane.is_top_level() {
             return false;
         }
         self.lanes[lane as usize].running == 0 || self.budgets.has_room(lane)

@@ -114,6 +114,10 @@ impl Session {
         self.outbox.unsent_bytes()
     }
 
+    pub(in crate::link) fn has_said_goodbye(&self) -> bool {
+        matches!(self.phase, Phase::SaidGoodbye)
+    }
+
     pub(in crate::link) fn has_room(&self) -> bool {
         let mark = self.limits.credit_bytes.min(self.limits.queue_bytes / 2);
         Lane::ALL.into_iter().all(|lane| self.calls.waiting_bytes(lane) <= mark)
@@ -230,7 +234,7 @@ impl Session {
     pub(in crate::link) fn fill(&mut self, batch: &mut Batch) -> bool {
         match &self.phase {
             Phase::SaidGoodbye => {
-                self.outbox = Outbox::default();
+                self.outbox.discard_all();
                 return true;
             }
             Phase::Draining(cause)
@@ -262,7 +266,7 @@ impl Session {
             );
         }
         self.calls.ids().into_iter().for_each(|id| self.give_up(id, why, effects));
-        self.outbox = Outbox::default();
+        self.outbox.discard_all();
         effects.push(Effect::Relieve);
     }
 }

@@ -50,7 +50,7 @@ where
                 Attempt::HeldBack(call, arguments) => (call, arguments),
             };
             if let Some(replies) = &replies {
-                turn = Some(replies.room().await);
+                turn = Some(replies.room(invocation.priority, invocation.request_bytes).await);
             }
         }
     }

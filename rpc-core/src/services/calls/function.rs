@@ -11,6 +11,9 @@ use crate::services::wire::cbor::{self, ReadFn, WriteFn};
 /// `A` is the argument: use a tuple for several, and `()` for none. Only functions that a worker
 /// [serves](crate::Builder::serve) can run there; no code crosses the wire.
 ///
+/// serde encodes a plain `Vec<u8>` or `Vec<f32>` one element at a time, so send a large one as
+/// [`Numbers`](crate::wire::Numbers).
+///
 /// ```
 /// # use gradwire_core::RemoteFn;
 /// const ADD: RemoteFn<(i64, i64), i64> = RemoteFn::new("add");

@@ -25,9 +25,14 @@ use crate::worker::Worker;
 
 /// What becomes of a request as it arrives.
 pub(crate) enum Arrival<'a> {
-    /// It is answered at once, whatever state the worker is in.
-    Quiet(BoxFuture<'a, Result<Returned>>),
-    Admitted(Admitted<'a>, Message),
+    Quiet(Quiet<'a>),
+    Admitted(Admitted<'a>),
+}
+
+/// A request that is answered at once, whatever state the worker is in.
+pub(crate) struct Quiet<'a> {
+    calls: &'a Calls,
+    served: &'a Served,
 }
 
 /// A request that counts as work from now until this is dropped.
@@ -45,23 +50,13 @@ impl Calls {
         functions: &'a Functions,
         worker: &Worker,
         from: &WorkerInfo,
-        request: Message,
+        request: &Message,
     ) -> Result<Arrival<'a>> {
         let served = functions.find(&request.kind);
         if let Ok(served @ Served { class: Class::Quiet, .. }) = served {
-            let call =
-                Call { worker: worker.clone(), caller: from.clone(), scope: Scope::default() };
-            let invocation = Invocation {
-                calls: self,
-                function: served.name,
-                form: CallForm::Future,
-                priority: Priority::Control,
-                request_bytes: request.size(),
-                backlog: None,
-            };
-            return Ok(Arrival::Quiet(served.handler.run(invocation, call, request)));
+            return Ok(Arrival::Quiet(Quiet { calls: self, served }));
         }
-        let stamp = Stamp::read(&request)?;
+        let stamp = Stamp::read(request)?;
         let (caller, activities) = (self.peers.get_or_insert(from), &self.tasks.activities);
         let activity = caller.admit(stamp.call, || {
             if stamp.priority != Priority::Control
@@ -72,7 +67,28 @@ impl Calls {
             }
             Ok(activities.begin(|| true))
         })?;
-        Ok(Arrival::Admitted(Admitted { calls: self, caller, served, stamp, activity }, request))
+        Ok(Arrival::Admitted(Admitted { calls: self, caller, served, stamp, activity }))
+    }
+}
+
+impl<'a> Quiet<'a> {
+    pub(crate) fn run(
+        self,
+        worker: &Worker,
+        from: &WorkerInfo,
+        request: Message,
+    ) -> BoxFuture<'a, Result<Returned>> {
+        let Self { calls, served } = self;
+        let call = Call { worker: worker.clone(), caller: from.clone(), scope: Scope::default() };
+        let invocation = Invocation {
+            calls,
+            function: served.name,
+            form: CallForm::Future,
+            priority: Priority::Control,
+            request_bytes: request.size(),
+            backlog: None,
+        };
+        served.handler.run(invocation, call, request)
     }
 }
 
@@ -103,7 +119,7 @@ impl Admitted<'_> {
         if self.caller.backlog.is_full(&calls.limits)
             && let Some(replies) = invocation.replies()
         {
-            replies.room().await;
+            replies.room(invocation.priority, invocation.request_bytes).await;
         }
         calls.tasks.check_running()?;
         let started = calls.tasks.runtime.now();

@@ -12,6 +12,7 @@ use super::function::{Class, RemoteFn};
 use super::stamp::Stamp;
 use crate::kernel::activity::{Activity, ActivityId};
 use crate::kernel::agent::{Canceller, Completion, Priority, Request};
+use crate::kernel::deferral::Deferral;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::{RpcFuture, oneshot};
 use crate::kernel::message::{Message, MessageKind};
@@ -38,7 +39,7 @@ pub(crate) struct Pending {
     hooks: Vec<ReplyHook>,
     /// The references among the arguments. The callee claims its own before its handler starts, so
     /// these need last only as long as the call.
-    _lent: Vec<Arc<dyn Reference>>,
+    lent: Vec<Arc<dyn Reference>>,
     /// Last, so that whatever the other fields' destructors start is counted before this ends.
     activity: Option<Activity>,
 }
@@ -121,7 +122,7 @@ impl Prepared {
             bytes_sent: content_size(&message),
             bytes_received: 0,
             hooks: Vec::new(),
-            _lent: references,
+            lent: references,
             activity: (class != Class::Quiet).then(|| calls.tasks.begin()),
         });
         let priority = match class {
@@ -135,6 +136,8 @@ impl Prepared {
             // waits for this call is cancelled, so a call that is detached escapes it.
             let earliest = [deadline, parent.deadline].into_iter().flatten().min();
             let remaining = earliest.map(|deadline| deadline.saturating_duration_since(started));
+            let priority =
+                if class == Class::Ordinary { parent.thread_priority() } else { priority };
             Stamp { call: id, remaining, form, priority }.write(&mut message);
             ready = pending.consult_extensions(&mut message, form, class);
         }
@@ -227,6 +230,16 @@ impl Pending {
     fn settle_after(&self, received: Vec<Arc<dyn Reference>>) {
         if let Some(id) = self.id() {
             self.calls.settle_after(&self.callee, id, received);
+        }
+    }
+}
+
+impl Drop for Pending {
+    // The other calls of a link that has broken are not to wait for these values' destructors.
+    fn drop(&mut self) {
+        if !self.lent.is_empty() {
+            let _deferral = Deferral::begin();
+            self.lent.clear();
         }
     }
 }

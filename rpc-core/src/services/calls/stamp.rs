@@ -16,6 +16,7 @@ pub(super) struct Stamp {
     /// Time left, not a time of day, so that hosts need not agree on the clock.
     pub(super) remaining: Option<Duration>,
     pub(super) form: CallForm,
+    /// As the request's own, but nested also if a blocking job of the program's makes it.
     pub(super) priority: Priority,
 }
 

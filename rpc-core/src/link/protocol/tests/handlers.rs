@@ -161,3 +161,23 @@ fn a_few_unsent_replies_hold_up_nothing_however_large() {
     assert_eq!(served_unread(TopLevel, LARGE, 2 * MIB), 2);
     assert_eq!(served_unread(TopLevel, 0, 300 * KIB), 17);
 }
+
+#[test]
+fn requests_that_the_services_hold_back_keep_later_ones_under_their_peers_credit() {
+    let limits = Limits { handler_bytes: 4 * MIB, ..tight() };
+    let ((mut a, mut b), backlog) = (pair(limits), crate::kernel::backlog::Backlog::default());
+    let replies = backlog.of("f", &limits);
+    for _ in 0..4 {
+        let id = a.call(TopLevel, 0);
+        a.send_to(&mut b);
+        b.session.reply(id, Ok(Message { backlog: Some(replies.clone()), ..message(MIB) }));
+    }
+    let mut held = Box::pin(replies.room(TopLevel, MIB));
+    assert!(futures_util::FutureExt::now_or_never(&mut held).is_none());
+    let later = a.call(TopLevel, 0);
+    a.send_to(&mut b);
+    assert!(!b.started().contains(&later));
+    drop(held);
+    b.step(|_, _| ());
+    assert!(b.started().contains(&later));
+}
