@@ -3,7 +3,6 @@
 //! It has only the methods of the first release, so it also stands for engines written against that.
 
 use std::borrow::Borrow;
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -62,31 +61,18 @@ fn report(act: Act) {
 pub(super) enum Watched {}
 
 /// A tensor or a gradient of [`Watched`].
-pub(super) struct Handle(Tensor, Holder);
-
-/// The decoder keeps a handle of its own, whose end is no business of contexts and is not reported.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Holder {
-    Decoder,
-    Other,
-}
-
-thread_local! {
-    static NEXT_HOLDER: Cell<Holder> = const { Cell::new(Holder::Other) };
-}
+pub(super) struct Handle(Tensor);
 
 impl Clone for Handle {
     fn clone(&self) -> Self {
         report(Act::Clone);
-        Self(self.0.clone(), Holder::Other)
+        Self(self.0.clone())
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.1 == Holder::Other {
-            report(Act::Drop);
-        }
+        report(Act::Drop);
     }
 }
 
@@ -98,7 +84,7 @@ impl Borrow<Tensor> for Handle {
 
 impl From<Tensor> for Handle {
     fn from(tensor: Tensor) -> Self {
-        Self(tensor, NEXT_HOLDER.replace(Holder::Other))
+        Self(tensor)
     }
 }
 
@@ -108,10 +94,7 @@ impl Foreign<Watched> for Handle {
     }
 
     fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        NEXT_HOLDER.set(Holder::Decoder);
-        let decoded = tiny::deserialize::<Watched, D>(deserializer);
-        NEXT_HOLDER.set(Holder::Other);
-        decoded
+        tiny::deserialize::<Watched, D>(deserializer)
     }
 }
 

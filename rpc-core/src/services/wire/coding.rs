@@ -92,8 +92,15 @@ fn with_table<T>(
     code: impl FnOnce() -> Result<T>,
 ) -> Result<(T, Option<Box<Table>>)> {
     let outer = swap_coding(Some(Coding { registry: registry.cloned(), table }));
-    let outcome = guarded(code).and_then(|outcome| outcome);
-    let table = swap_coding(outer).and_then(|coding| coding.table);
+    let mut outcome = guarded(code).and_then(|outcome| outcome);
+    let mut table = swap_coding(outer).and_then(|coding| coding.table);
+    // The adopted values' destructors are foreign code.
+    for received in table.iter_mut().flat_map(|table| table.received.drain(..)) {
+        if let Err(panic) = guarded(|| drop(received)) {
+            let failed = mem::replace(&mut outcome, Err(panic));
+            drop(guarded(|| drop(failed)));
+        }
+    }
     match outcome {
         Ok(value) => Ok((value, table)),
         Err(error) => {
