@@ -19,7 +19,7 @@ use super::watched::{Act, Watched, Watching, watch};
 use crate::cases::probe::count;
 use crate::harness::{Case, Counter, Fault, Outcome, Rig, case, eventually};
 
-const ACTS: [Act; 9] = [
+const ACTS: [Act; 10] = [
     Act::Id,
     Act::Role,
     Act::Unit,
@@ -29,6 +29,7 @@ const ACTS: [Act; 9] = [
     Act::Discard,
     Act::Clone,
     Act::Drop,
+    Act::DropDecoded,
 ];
 
 pub(super) fn cases() -> Vec<Case> {
@@ -120,7 +121,7 @@ async fn engines_panic_fails_only_its_own_call_or_pass(rig: &Rig) -> Outcome {
             let (acts, freed) = (Counter::new(), Counter::new());
             let step = lab.open("a", async |site, context| {
                 // The forward pass clones and drops tensors in the case's own code too.
-                let early = !matches!(act, Act::Clone | Act::Drop);
+                let early = !matches!(act, Act::Clone | Act::Drop | Act::DropDecoded);
                 let watching = early.then(|| panic_at(act, nth, &acts));
                 let loss = forward(site, &freed).await?;
                 let watching = watching.unwrap_or_else(|| panic_at(act, nth, &acts));

@@ -3,6 +3,7 @@
 //! It has only the methods of the first release, so it also stands for engines written against that.
 
 use std::borrow::Borrow;
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -31,6 +32,8 @@ pub(super) enum Act {
     Discard,
     Clone,
     Drop,
+    /// The decoder drops its own handle of a new tensor, which has no graph.
+    DropDecoded,
 }
 
 type Watcher = Arc<dyn Fn(Act) + Send + Sync>;
@@ -61,18 +64,32 @@ fn report(act: Act) {
 pub(super) enum Watched {}
 
 /// A tensor or a gradient of [`Watched`].
-pub(super) struct Handle(Tensor);
+pub(super) struct Handle(Tensor, Holder);
+
+/// The decoder keeps a handle of its own, whose end is no business of contexts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holder {
+    Decoder,
+    Other,
+}
+
+thread_local! {
+    static NEXT_HOLDER: Cell<Holder> = const { Cell::new(Holder::Other) };
+}
 
 impl Clone for Handle {
     fn clone(&self) -> Self {
         report(Act::Clone);
-        Self(self.0.clone())
+        Self(self.0.clone(), Holder::Other)
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        report(Act::Drop);
+        report(match self.1 {
+            Holder::Decoder => Act::DropDecoded,
+            Holder::Other => Act::Drop,
+        });
     }
 }
 
@@ -84,7 +101,7 @@ impl Borrow<Tensor> for Handle {
 
 impl From<Tensor> for Handle {
     fn from(tensor: Tensor) -> Self {
-        Self(tensor)
+        Self(tensor, NEXT_HOLDER.replace(Holder::Other))
     }
 }
 
@@ -94,7 +111,10 @@ impl Foreign<Watched> for Handle {
     }
 
     fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        tiny::deserialize::<Watched, D>(deserializer)
+        NEXT_HOLDER.set(Holder::Decoder);
+        let decoded = tiny::deserialize::<Watched, D>(deserializer);
+        NEXT_HOLDER.set(Holder::Other);
+        decoded
     }
 }
 
