@@ -10,9 +10,10 @@ use async_trait::async_trait;
 use super::address::Address;
 use super::error::{Error, ErrorKind, Result};
 use super::identity::{Contact, WorkerInfo};
+use super::key::Key;
 use super::message::Message;
 use super::runtime::Runtime;
-use super::settings::{Key, Limits};
+use super::settings::Limits;
 
 /// Carries requests to workers, and brings their replies back.
 ///

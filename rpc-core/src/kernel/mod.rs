@@ -10,6 +10,7 @@ pub(crate) mod disposal;
 pub(crate) mod error;
 pub(crate) mod future;
 pub(crate) mod identity;
+pub(crate) mod key;
 pub(crate) mod latch;
 pub(crate) mod message;
 mod pages;

@@ -1,8 +1,5 @@
 //! The settings that an agent is started with.
 
-use std::fmt;
-use std::sync::Arc;
-
 use super::error::{Error, ErrorKind, Result};
 use super::message::{Headers, Message, MessageKind};
 
@@ -118,26 +115,4 @@ fn within(what: &str, value: usize, name: &str, limit: usize) -> Result<()> {
 fn exceeded(what: &str, value: usize, name: &str, limit: usize) -> Error {
     let message = format!("{what} is {value}, which passes the limit `{name}` of {limit}");
     Error::new(ErrorKind::LimitExceeded, message)
-}
-
-/// The secret that the members of a group share. It is never sent, printed or logged.
-#[derive(Clone)]
-pub struct Key(Arc<[u8]>);
-
-impl Key {
-    /// Takes `secret` as the key. It should be long and random.
-    pub fn new(secret: impl AsRef<[u8]>) -> Self {
-        Self(secret.as_ref().into())
-    }
-
-    /// The secret itself, for an agent that authenticates in its own way.
-    pub fn expose(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Key(..)")
-    }
 }

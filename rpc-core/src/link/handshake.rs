@@ -16,7 +16,8 @@ use super::{Connection, FrameHeader, FrameType};
 use crate::kernel::agent::AgentConfig;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation};
-use crate::kernel::settings::{Key, Limits};
+use crate::kernel::key::Key;
+use crate::kernel::settings::Limits;
 
 /// The version of the wire format. Workers of different versions refuse each other.
 pub const PROTOCOL_VERSION: u16 = 2;

@@ -1,7 +1,6 @@
 //! Settings for a worker, and wiring it together.
 
 use std::net::Ipv4Addr;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,9 +11,10 @@ use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, RpcAgent};
 use crate::kernel::error::{Error, ErrorKind, Failure, Result};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
+use crate::kernel::key::Key;
 use crate::kernel::pool::Threads;
 use crate::kernel::runtime::{Runtime, random_u64};
-use crate::kernel::settings::{Key, Limits};
+use crate::kernel::settings::Limits;
 use crate::kernel::tasks::Tasks;
 use crate::link::{LinkAgent, Transport};
 use crate::services::calls::CallsConfig;
@@ -296,10 +296,7 @@ impl Builder {
     fn validate(&mut self) -> Result<()> {
         self.functions.validate()?;
         self.limits.validate()?;
-        self.key = self
-            .key
-            .take()
-            .or_else(|| Some(Key::new(std::env::var_os("GRADWIRE_KEY")?.as_bytes())));
+        self.key = self.key.take().or_else(Key::from_variable);
         self.allow_strangers |=
             std::env::var_os("GRADWIRE_ALLOW_STRANGERS").is_some_and(|value| value == "1");
         let advertised = self

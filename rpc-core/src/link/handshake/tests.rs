@@ -13,8 +13,9 @@ use super::{Connection, Handshake, Introduction, Verdict};
 use crate::kernel::agent::AgentConfig;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
+use crate::kernel::key::Key;
 use crate::kernel::runtime::{BoxFuture, Readiness, Runtime};
-use crate::kernel::settings::{Key, Limits};
+use crate::kernel::settings::Limits;
 use crate::link::protocol::tests::recording;
 
 const KEYS: [Option<&str>; 2] = [None, Some("secret")];
