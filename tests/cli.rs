@@ -2,14 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
-use std::{env, io, thread};
+use std::{env, fs, io, thread};
 
-use gradwire::{Group, Key, LocalMeeting, RemoteFn, Worker, block_on, join_all};
+use gradwire::{Builder, Group, Key, LocalMeeting, RemoteFn, Worker, block_on, join_all};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -209,10 +212,11 @@ fn mistakes_are_named() {
 
 const STUCK: RemoteFn<(), ()> = RemoteFn::new("stuck\x1b[2J");
 
-fn group() -> (Vec<Worker>, String) {
+fn group(key: Option<&str>) -> (Vec<Worker>, String) {
     let meeting = LocalMeeting::new();
     let joins = [("a", 0), ("b", 1)].map(|(name, rank)| {
-        let builder = gradwire::worker(name).key(Key::new("secret")).timeout(None);
+        let builder =
+            key.iter().map(Key::new).fold(gradwire::worker(name).timeout(None), Builder::key);
         let group = Group::fixed(meeting.clone(), rank, 2).named("job").join_timeout(LIMIT);
         builder.serve(STUCK, |_, ()| std::future::pending()).join(group)
     });
@@ -227,7 +231,7 @@ fn status(address: &str, key: &str, options: &[&str]) -> (Option<i32>, String) {
 
 #[test]
 fn status_shows_a_stuck_call_and_leaves_the_group_as_it_was() {
-    let (workers, address) = group();
+    let (workers, address) = group(Some("secret"));
     let stuck = workers[1].call("a", STUCK, ());
 
     let (code, text) = status(&address, "secret", &[]);
@@ -253,7 +257,7 @@ fn status_shows_a_stuck_call_and_leaves_the_group_as_it_was() {
 
 #[test]
 fn status_needs_the_key_and_reports_a_dead_member() {
-    let (workers, address) = group();
+    let (workers, address) = group(Some("secret"));
     let (code, text) = status(&address, "wrong", &[]);
     assert!(code == Some(1) && text.contains("key") && !text.contains("calls.open"), "{text}");
 
@@ -261,4 +265,67 @@ fn status_needs_the_key_and_reports_a_dead_member() {
     let (code, text) = status(&address, "secret", &[]);
     assert!(code == Some(1) && text.contains("calls.open"), "{text}");
     assert!(text.contains("rank 1 b\n  no answer: "), "{text}");
+}
+
+fn at_home<'a>(command: &'a mut Command, home: &Path) -> &'a mut Command {
+    command.env("HOME", home).env_remove("XDG_CONFIG_HOME")
+}
+
+fn status_at_home(address: &str, home: &Path) -> (Option<i32>, String) {
+    let mut command = gradwire(&["status", address, "--group=job", "--timeout=50"]);
+    let (code, lines) = Running::start(at_home(&mut command, home)).end();
+    (code, lines.join("\n"))
+}
+
+#[test]
+fn status_tries_the_users_key_and_never_makes_one() {
+    let [(_keyed, keyed), (_keyless, keyless)] = [Some("secret"), None].map(group);
+    let home = TempDir::new().unwrap();
+    let (code, text) = status_at_home(&keyed, home.path());
+    assert!(code == Some(1) && text.contains("set `GRADWIRE_KEY`"), "{text}");
+    assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
+
+    let file = home.path().join(".config/gradwire/key");
+    fs::create_dir_all(file.parent().unwrap()).unwrap();
+    let files = [
+        ("secret\n", 0o600, Some(0), "rank 1 b"),
+        ("another\n", 0o600, Some(1), ".config/gradwire/key: "),
+        ("secret\n", 0o644, Some(1), "chmod 600"),
+    ];
+    for (key, mode, expected_code, expected) in files {
+        fs::write(&file, key).unwrap();
+        fs::set_permissions(&file, fs::Permissions::from_mode(mode)).unwrap();
+        let (code, text) = status_at_home(&keyed, home.path());
+        assert!(code == expected_code && text.contains(expected), "{text}");
+        let (code, text) = status_at_home(&keyless, home.path());
+        assert!(code == Some(0) && text.contains("rank 1 b"), "{text}");
+    }
+}
+
+#[test]
+fn processes_that_start_together_share_the_users_key_unless_one_is_given() {
+    if Group::try_from_env().unwrap().is_some() {
+        let key = Key::for_user().map(|key| String::from_utf8(key.expose().into()).unwrap());
+        return println!("\nhas {}", key.unwrap_or_else(|error| error.to_string()));
+    }
+    let home = TempDir::new().unwrap();
+    let keys = |variable: &str| {
+        let mut command = gradwire(&["run", "-n8", "--", "env", "-u", "GRADWIRE_KEY", variable]);
+        let test = "processes_that_start_together_share_the_users_key_unless_one_is_given";
+        command.arg(env::current_exe().unwrap()).args(["--exact", test, "--nocapture"]);
+        let (_, lines) = Running::start(at_home(&mut command, home.path())).end();
+        Vec::from_iter(
+            lines.iter().filter_map(|line| Some(line.split_once("] has ")?.1.to_owned())),
+        )
+    };
+    assert_eq!(keys("GRADWIRE_KEY=mine"), ["mine"; 8]);
+    assert!(keys("GRADWIRE_KEY=")[0].contains("`GRADWIRE_KEY` is empty"));
+    assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
+
+    let elsewhere = format!("XDG_CONFIG_HOME={}/elsewhere", home.path().display());
+    for (variable, folder) in [("XDG_CONFIG_HOME=", ".config"), (&elsewhere, "elsewhere")] {
+        let keys = keys(variable);
+        let text = fs::read_to_string(home.path().join(folder).join("gradwire/key")).unwrap();
+        assert_eq!(keys, [text.trim_end_matches('\n'); 8]);
+    }
 }

@@ -24,7 +24,8 @@ enum Command {
     Run(run::Options),
     /// Shows the members of a running group, their counts and their oldest calls.
     ///
-    /// GRADWIRE_KEY must hold the group's key, if it has one. It fails if a member does not answer.
+    /// If the group has a key, that must be in GRADWIRE_KEY, or else in ~/.config/gradwire/key. It
+    /// fails if a member does not answer.
     Status(status::Options),
     #[command(hide = true)]
     Guard,

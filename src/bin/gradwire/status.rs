@@ -1,10 +1,14 @@
 //! `gradwire status`.
 
+use std::env;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use gradwire::{Address, Destination, Group, RuntimeKind, Snapshot, WorkerInfo};
+use gradwire::{
+    Address, Destination, ErrorKind, Group, Key, RuntimeKind, Snapshot, Worker, WorkerInfo,
+};
 use serde_json::{Value, json};
 
 use crate::Result;
@@ -42,12 +46,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 }
 
 async fn visit(options: &Options) -> gradwire::Result<Vec<Member>> {
-    let others = [RuntimeKind::Smol, RuntimeKind::AsyncStd];
-    let runtime = (RuntimeKind::Tokio.start())
-        .or_else(|error| others.into_iter().find_map(|kind| kind.start().ok()).ok_or(error))?;
-    let group = Group::visit(options.address.clone()).join_timeout(options.timeout);
-    let group = options.group.iter().fold(group, Group::named);
-    let joined = gradwire::worker("status").runtime(runtime).join(group).await;
+    let joined = join(options).await;
     let visitor =
         joined.map_err(|error| error.context(format_args!("cannot visit {}", options.address)))?;
 
@@ -61,6 +60,29 @@ async fn visit(options: &Options) -> gradwire::Result<Vec<Member>> {
     }
     visitor.shutdown_within(options.timeout).await?;
     Ok(members)
+}
+
+/// A group that has no key refuses a visitor that has one, so the user's key comes second.
+async fn join(options: &Options) -> gradwire::Result<Worker> {
+    let others = [RuntimeKind::Smol, RuntimeKind::AsyncStd];
+    let runtime = (RuntimeKind::Tokio.start())
+        .or_else(|error| others.into_iter().find_map(|kind| kind.start().ok()).ok_or(error))?;
+    let visitor = || gradwire::worker("status").runtime(runtime.clone());
+    let group = || {
+        let group = Group::visit(options.address.clone()).join_timeout(options.timeout);
+        options.group.iter().fold(group, Group::named)
+    };
+    let refusal = match visitor().join(group()).await {
+        Err(error) if error.kind() == ErrorKind::Refused => error,
+        outcome => return outcome,
+    };
+    let is_in_use = |file: &PathBuf| env::var_os("GRADWIRE_KEY").is_none() && file.exists();
+    let Some(file) = Key::user_file().ok().filter(is_in_use) else { return Err(refusal) };
+    let with_key = async { visitor().key(Key::for_user()?).join(group()).await };
+    with_key.await.map_err(|error| {
+        let (refusal, file) = (refusal.message(), file.display());
+        error.context(format_args!("\nwith no key: {refusal}\nwith the key in {file}"))
+    })
 }
 
 /// Names of counts and functions are a peer's text, so they are escaped.
