@@ -24,6 +24,9 @@
 //! | tokio 1, smol 2 | `Tokio::on`, `Smol::on` | |
 
 mod choices;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 #[cfg(any(test, doctest))]
 mod manual;
 pub mod runtime;

@@ -210,6 +210,27 @@ fn mistakes_are_named() {
     }
 }
 
+#[test]
+fn inside_another_program_the_command_returns_and_starts_itself_as_told() {
+    let words = |words: &[&str]| Vec::from_iter(words.iter().map(Into::into));
+    if let Some(group) = Group::try_from_env().unwrap() {
+        let program = words(&["env", "--", env!("CARGO_BIN_EXE_gradwire")]);
+        let run = ["run", "-n1", "sh", "-c", "exit 7"];
+        let codes = [
+            gradwire::cli::main(program.clone(), words(&["--version"])),
+            gradwire::cli::main(program.clone(), words(&["--no-such-flag"])),
+            gradwire::cli::main(program, words(&run)),
+            gradwire::cli::main(Vec::new(), words(&run)),
+        ];
+        return println!("\nrank {} got {codes:?}", group.rank());
+    }
+    let mut command = gradwire(&["run", "-n1", "--"]);
+    let test = "inside_another_program_the_command_returns_and_starts_itself_as_told";
+    command.arg(env::current_exe().unwrap()).args(["--exact", test, "--nocapture"]);
+    let (_, lines) = Running::start(&mut command).end();
+    assert!(from_workers(&lines).contains("[0] rank 0 got [0, 2, 7, 1]"), "{lines:#?}");
+}
+
 const STUCK: RemoteFn<(), ()> = RemoteFn::new("stuck\x1b[2J");
 
 fn group(key: Option<&str>) -> (Vec<Worker>, String) {

@@ -10,14 +10,14 @@ use rustix::event::{PollFd, PollFlags, poll};
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
 /// Prints a line of the command's own. Unlike `eprintln!` it does not panic if nobody is reading.
-pub(crate) fn say(message: impl Display) {
+pub(super) fn say(message: impl Display) {
     let _ = io::stderr().write_all(format!("gradwire: {message}\n").as_bytes());
 }
 
 /// Copies lines until `from` ends, or has nothing waiting once `finish` has closed.
 ///
 /// If `to` fails, `from` is closed, so that the worker finds out as it would in a shell's pipeline.
-pub(crate) fn relay(rank: u32, from: impl Read + AsFd, mut to: impl Write, finish: &PipeReader) {
+pub(super) fn relay(rank: u32, from: impl Read + AsFd, mut to: impl Write, finish: &PipeReader) {
     let mut from = BufReader::new(Until { from, finish });
     loop {
         let mut line = format!("[{rank}] ").into_bytes();

@@ -3,21 +3,20 @@
 use std::env;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
-use gradwire::{
-    Address, Destination, ErrorKind, Group, Key, RuntimeKind, Snapshot, Worker, WorkerInfo,
-};
 use serde_json::{Value, json};
 
-use crate::Result;
+use super::{FAILURE, Result, SUCCESS};
+use crate::{
+    Address, Destination, ErrorKind, Group, Key, RuntimeKind, Snapshot, Worker, WorkerInfo,
+};
 
 /// How many of a member's oldest calls the text lists.
 const CALLS_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
-pub(crate) struct Options {
+pub(super) struct Options {
     /// Where the group meets, such as `node1:29500`.
     address: Address,
     /// The group's name, if it has one.
@@ -27,14 +26,14 @@ pub(crate) struct Options {
     #[arg(long)]
     json: bool,
     /// How long to wait for the group, and then for its members.
-    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = crate::seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = super::seconds)]
     timeout: Duration,
 }
 
-type Member = (WorkerInfo, gradwire::Result<Snapshot>);
+type Member = (WorkerInfo, crate::Result<Snapshot>);
 
-pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let members = gradwire::block_on(visit(options))?;
+pub(super) fn run(options: &Options) -> Result<u8> {
+    let members = crate::block_on(visit(options))?;
     let mut out = io::stdout().lock();
     if options.json {
         writeln!(out, "{:#}", json!({"members": Vec::from_iter(members.iter().map(as_json))}))?;
@@ -42,10 +41,10 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         members.iter().try_for_each(|member| write_text(&mut out, member))?;
     }
     let all_answered = members.iter().all(|(_, snapshot)| snapshot.is_ok());
-    Ok(if all_answered { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if all_answered { SUCCESS } else { FAILURE })
 }
 
-async fn visit(options: &Options) -> gradwire::Result<Vec<Member>> {
+async fn visit(options: &Options) -> crate::Result<Vec<Member>> {
     let joined = join(options).await;
     let visitor =
         joined.map_err(|error| error.context(format_args!("cannot visit {}", options.address)))?;
@@ -63,11 +62,11 @@ async fn visit(options: &Options) -> gradwire::Result<Vec<Member>> {
 }
 
 /// A group that has no key refuses a visitor that has one, so the user's key comes second.
-async fn join(options: &Options) -> gradwire::Result<Worker> {
+async fn join(options: &Options) -> crate::Result<Worker> {
     let others = [RuntimeKind::Smol, RuntimeKind::AsyncStd];
     let runtime = (RuntimeKind::Tokio.start())
         .or_else(|error| others.into_iter().find_map(|kind| kind.start().ok()).ok_or(error))?;
-    let visitor = || gradwire::worker("status").runtime(runtime.clone());
+    let visitor = || crate::worker("status").runtime(runtime.clone());
     let group = || {
         let group = Group::visit(options.address.clone()).join_timeout(options.timeout);
         options.group.iter().fold(group, Group::named)

@@ -4,21 +4,21 @@ use std::ffi::OsString;
 use std::io::{self, PipeReader};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use gradwire::Address;
 use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
 
-use crate::Result;
-use crate::guard::{self, ENDING, Guard};
-use crate::output::{relay, say};
+use super::guard::{self, ENDING, Guard};
+use super::output::{relay, say};
+use super::{FAILURE, Result, SUCCESS};
+use crate::Address;
 
 #[derive(clap::Args)]
-pub(crate) struct Options {
+pub(super) struct Options {
     /// How many workers to start.
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     workers: u32,
@@ -26,7 +26,7 @@ pub(crate) struct Options {
     #[arg(long)]
     address: Option<Address>,
     /// How long workers that are asked to end may take, before they are killed.
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = crate::seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = super::seconds)]
     grace: Duration,
     /// The program and its arguments.
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -38,7 +38,7 @@ enum Event {
     Signalled(Signal),
 }
 
-pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+pub(super) fn run(program: &[OsString], options: &Options) -> Result<u8> {
     let (address, _reservation) = match &options.address {
         Some(address) => (address.to_string(), None),
         None => reserve_port().map(|(address, socket)| (address.to_string(), socket))?,
@@ -52,8 +52,10 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     });
     let (finish, running) = io::pipe()?;
     thread::scope(|scope| {
+        let guard = Guard::start(program)
+            .map_err(|error| format!("cannot start {program:?} to guard the workers: {error}"))?;
         // However this ends, the workers are killed first, and their last lines are then passed on.
-        let (_running, heard, guard) = (running, heard, Guard::start()?);
+        let (_running, heard, guard) = (running, heard, guard);
         say(format_args!("starting {} workers, which meet at {address}", options.workers));
         for rank in 0..options.workers {
             let mut command = Command::new(&options.command[0]);
@@ -109,7 +111,7 @@ fn start<'scope>(
 }
 
 /// Waits for every worker, and gives the exit status of the first that failed.
-fn supervise(options: &Options, guard: &Guard, events: &Receiver<Event>) -> Result<ExitCode> {
+fn supervise(options: &Options, guard: &Guard, events: &Receiver<Event>) -> Result<u8> {
     let (mut running, mut failure, mut deadline) = (options.workers, None, None::<Instant>);
     while running > 0 {
         let patience =
@@ -140,11 +142,11 @@ fn supervise(options: &Options, guard: &Guard, events: &Receiver<Event>) -> Resu
             }
         }
     }
-    Ok(failure.unwrap_or(ExitCode::SUCCESS))
+    Ok(failure.unwrap_or(SUCCESS))
 }
 
 /// As a shell reports it.
-fn code_of(status: ExitStatus) -> ExitCode {
+fn code_of(status: ExitStatus) -> u8 {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
+    code.and_then(|code| u8::try_from(code).ok()).unwrap_or(FAILURE)
 }
