@@ -10,7 +10,8 @@
 
 #[doc(inline)]
 pub use gradwire_autograd_core::{
-    Context, ContextId, Engine, Graph, Parameter, Report, Saved, Updates, engine, install, tensor,
+    Context, ContextGuard, ContextId, Engine, Graph, Parameter, Report, Saved, Updates, engine,
+    install, tensor,
 };
 #[cfg(feature = "candle")]
 #[doc(inline)]

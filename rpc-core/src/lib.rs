@@ -19,7 +19,7 @@ pub use kernel::agent::{
 };
 pub use kernel::buffer::{Buffer, Width};
 pub use kernel::error::{Error, ErrorKind, Failure, Result};
-pub use kernel::future::{RpcFuture, SharedFuture, block_on, join_all, try_block_on};
+pub use kernel::future::{RpcFuture, SharedFuture, block_on, block_within, join_all, try_block_on};
 pub use kernel::identity::{Contact, Incarnation, WorkerInfo};
 pub use kernel::key::Key;
 pub use kernel::message::{HeaderId, Headers, Message, MessageKind};

@@ -15,9 +15,18 @@ const LINGER: Duration = Duration::from_secs(2);
 
 type Job = Box<dyn FnOnce() + Send>;
 
+type Spawn = Box<dyn Fn(Job) -> io::Result<()> + Send + Sync>;
+
 /// Gives each job an idle thread, or else a new one.
-#[derive(Default)]
-pub(super) struct Threads(Arc<Shared>);
+pub(super) struct Threads(Arc<Shared>, Spawn);
+
+impl Default for Threads {
+    fn default() -> Self {
+        Self::spawned_by(|work| {
+            thread::Builder::new().name("gradwire-pool".into()).spawn(work).map(drop)
+        })
+    }
+}
 
 #[derive(Default)]
 struct Shared {
@@ -34,6 +43,12 @@ struct State {
 }
 
 impl Threads {
+    pub(super) fn spawned_by(
+        spawn: impl Fn(Job) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::default(), Box::new(spawn))
+    }
+
     pub(super) fn run(&self, job: Job) -> io::Result<()> {
         let mut state = self.0.state.lock();
         if state.jobs.len() < state.idle {
@@ -48,7 +63,7 @@ impl Threads {
             job();
             shared.take_more_jobs();
         };
-        thread::Builder::new().name("gradwire-pool".into()).spawn(work).map(drop)
+        self.1(Box::new(work))
     }
 }
 

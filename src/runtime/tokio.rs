@@ -42,6 +42,18 @@ impl Tokio {
             threads: Threads::default(),
         })
     }
+
+    /// Has `spawn` make the threads for blocking work. It is to run what it is given on a new thread.
+    ///
+    /// So it chooses their stacks, and can set up and tear down state of their own around the work.
+    #[must_use]
+    pub fn with_threads(
+        mut self,
+        spawn: impl Fn(Box<dyn FnOnce() + Send>) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.threads = Threads::spawned_by(spawn);
+        self
+    }
 }
 
 impl Drop for Tokio {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
+use std::ops::Deref;
 use std::pin::pin;
 
 use gradwire_core::{Failure, RRef, Result, Worker, try_block_on};
@@ -9,9 +10,9 @@ use gradwire_core::{Failure, RRef, Result, Worker, try_block_on};
 use crate::context::current;
 use crate::context::record::Report;
 use crate::context::state::LocalContext;
-use crate::engine::Engine;
+use crate::engine::{Engine, Graph, TensorId};
 use crate::ids::ContextId;
-use crate::pass::{self, Graph};
+use crate::pass;
 
 /// One worker's handle to a gradient context: the edges of a forward pass, and its gradients.
 ///
@@ -39,16 +40,25 @@ use crate::pass::{self, Graph};
 /// ```
 pub struct Context<E: Engine>(LocalContext<E>);
 
-/// Closes a context, however its body ends.
-struct Opened<E: Engine>(Context<E>);
+/// Keeps a context open. Dropping it closes the context, on every worker that it reached.
+#[must_use = "dropping it closes the context"]
+pub struct ContextGuard<E: Engine>(Context<E>);
 
-impl<E: Engine> Opened<E> {
-    fn new(worker: &Worker) -> Result<Self> {
-        LocalContext::open(worker).map(Context).map(Self)
+impl<E: Engine> Deref for ContextGuard<E> {
+    type Target = Context<E>;
+
+    fn deref(&self) -> &Context<E> {
+        &self.0
     }
 }
 
-impl<E: Engine> Drop for Opened<E> {
+impl<E: Engine> fmt::Debug for ContextGuard<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl<E: Engine> Drop for ContextGuard<E> {
     fn drop(&mut self) {
         let Context(LocalContext { worker, state, tape }) = &self.0;
         state.release(worker, &tape.opener, tape.id.serial, None);
@@ -63,7 +73,7 @@ impl<E: Engine> Context<E> {
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let opened = Opened::new(worker)?;
+        let opened = Self::begin(worker)?;
         let context = opened.0.clone();
         Ok(opened.0.scope(async move { body(context).await }).await?)
     }
@@ -73,8 +83,15 @@ impl<E: Engine> Context<E> {
         worker: &Worker,
         body: impl FnOnce(Self) -> Result<T, Failure>,
     ) -> Result<T> {
-        let opened = Opened::new(worker)?;
+        let opened = Self::begin(worker)?;
         Ok(opened.0.enter(|| body(opened.0.clone()))?)
+    }
+
+    /// Opens a context that lasts as long as the guard, for a host language's own blocks.
+    ///
+    /// No code is in it until it [enters](Self::enter). A task that is in one already is refused.
+    pub fn begin(worker: &Worker) -> Result<ContextGuard<E>> {
+        LocalContext::open(worker).map(Self).map(ContextGuard)
     }
 
     /// The context that the running code is in on `worker`, as a handler is in its caller's.
@@ -146,6 +163,11 @@ impl<E: Engine> Context<E> {
     /// The gradient that this worker has for `parameter`, if any. It must not be changed in place.
     pub fn gradient(&self, parameter: &E::Tensor) -> Result<Option<E::Gradient>> {
         self.0.tape.gradient(parameter)
+    }
+
+    /// All the gradients that this worker has, in no order, each with its parameter's id.
+    pub fn gradients(&self) -> Result<Vec<(TensorId, E::Gradient)>> {
+        self.0.tape.gradients()
     }
 
     /// Removes the gradient of `parameter`, so that the next pass starts it afresh.

@@ -14,6 +14,16 @@ pub struct ContextId {
 }
 
 impl ContextId {
+    /// The id as one number, for a host language whose contexts have numbers.
+    pub fn to_bits(self) -> u128 {
+        u128::from(self.opener.0) << 64 | u128::from(self.serial.0)
+    }
+
+    /// The id whose number is `bits`.
+    pub fn from_bits(bits: u128) -> Self {
+        Self { opener: Incarnation((bits >> 64) as u64), serial: ContextSerial(bits as u64) }
+    }
+
     pub(crate) fn stale(self) -> Error {
         Error::new(ErrorKind::Stale, format!("the gradient context {self} is unknown or closed"))
     }

@@ -29,10 +29,9 @@ pub mod tensor;
 mod updates;
 
 pub use context::record::Report;
-pub use engine::Engine;
-pub use handle::Context;
+pub use engine::{Engine, Graph};
+pub use handle::{Context, ContextGuard};
 pub use ids::ContextId;
 pub use install::install;
 pub use parameter::{Parameter, Saved};
-pub use pass::Graph;
 pub use updates::Updates;

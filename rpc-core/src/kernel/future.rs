@@ -205,6 +205,13 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     }
 }
 
+/// [`block_on`] for at most `limit`, after which it gives `None`.
+///
+/// Give it `&mut future` to go on waiting later, as a thread must that also looks for signals.
+pub fn block_within<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    block_until(Instant::now().checked_add(limit), future)
+}
+
 /// [`block_on`] for work that can fail. In an async handler or task it is an error, and nothing runs.
 pub fn try_block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
     if RequestState::current().on_executor {

@@ -17,6 +17,9 @@ use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::future::{Promise, oneshot};
 use crate::kernel::identity::WorkerInfo;
 
+/// Labels can be made up without end, so those after this many share one total.
+const MOST_TOTALS: usize = 1024;
+
 pub(crate) struct PeerState {
     pub(crate) info: WorkerInfo,
     pub(crate) departure: OnceLock<Departure>,
@@ -94,7 +97,9 @@ impl PeerState {
 
     pub(crate) fn record(&self, function: &SmolStr, stats: &CallStats) {
         let mut state = self.state.lock();
-        let totals = state.totals.entry(function.clone()).or_default();
+        let has_place = state.totals.len() < MOST_TOTALS || state.totals.contains_key(function);
+        let name = if has_place { function.clone() } else { SmolStr::new_static("(others)") };
+        let totals = state.totals.entry(name).or_default();
         totals.calls += 1;
         totals.errors += u64::from(stats.failed);
         totals.bytes_sent += stats.bytes_sent as u64;

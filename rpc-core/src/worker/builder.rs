@@ -123,6 +123,23 @@ impl Builder {
         self
     }
 
+    /// Serves `function` with a `handler` that begins on the pool, and gives the future of its result.
+    ///
+    /// The call occupies no thread while that future waits, as for the rest of a batch.
+    pub fn serve_deferred<A, R, F>(
+        mut self,
+        function: RemoteFn<A, R>,
+        handler: impl Fn(Call, A) -> Result<F, Failure> + Send + Sync + 'static,
+    ) -> Self
+    where
+        A: Send + 'static,
+        R: Send + Sync + 'static,
+        F: Future<Output = Result<R, Failure>> + Send + 'static,
+    {
+        self.functions.add_deferred(function, handler);
+        self
+    }
+
     /// Adds an extension.
     pub fn extension(mut self, extension: Arc<impl Extension>) -> Self {
         self.extensions.push(extension);

@@ -1,6 +1,7 @@
 //! A worker's view of its group, and how it stops.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Worker, shutdown};
@@ -11,6 +12,7 @@ use crate::services::calls::destination::Destination;
 use crate::services::group::collective::{Meeting, Purpose};
 use crate::services::group::events::GroupEvents;
 use crate::services::group::sync;
+use crate::services::peer_state::PeerState;
 use crate::services::wire::Wire;
 
 /// The group.
@@ -67,10 +69,7 @@ impl Worker {
         members: &[WorkerInfo],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<()> {
-        let members = members
-            .iter()
-            .map(|member| self.node.peers.described(member))
-            .collect::<Result<_>>()?;
+        let members = self.described(members)?;
         Meeting::begin(&self.node.group, Purpose::Barrier, members, self.deadline(timeout))?
             .exchange(())
             .await
@@ -88,7 +87,27 @@ impl Worker {
         value: T,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<BTreeMap<String, T>> {
-        let (members, deadline) = (self.node.peers.members(), self.deadline(timeout));
+        self.gather(self.node.peers.members(), value, self.deadline(timeout)).await
+    }
+
+    /// An [all-gather](Self::all_gather) for some `members`, this worker among them.
+    ///
+    /// Dropping the future ends only this worker's wait: it still counts as having arrived.
+    pub async fn all_gather_among<T: Wire<M>, M>(
+        &self,
+        members: &[WorkerInfo],
+        value: T,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<BTreeMap<String, T>> {
+        self.gather(self.described(members)?, value, self.deadline(timeout)).await
+    }
+
+    async fn gather<T: Wire<M>, M>(
+        &self,
+        members: Vec<Arc<PeerState>>,
+        value: T,
+        deadline: Option<Instant>,
+    ) -> Result<BTreeMap<String, T>> {
         let values = Meeting::begin(&self.node.group, Purpose::AllGather, members, deadline)?
             .exchange(value)
             .await?;
@@ -134,6 +153,10 @@ impl Worker {
     /// Stops at once, without waiting for peers. To them it is a death.
     pub fn stop(&self) {
         self.node.stop();
+    }
+
+    fn described(&self, members: &[WorkerInfo]) -> Result<Vec<Arc<PeerState>>> {
+        members.iter().map(|member| self.node.peers.described(member)).collect()
     }
 
     fn deadline(&self, timeout: impl Into<Option<Duration>>) -> Option<Instant> {

@@ -181,6 +181,12 @@ impl<E: Engine> Tape<E> {
         Self::sum(self.with(|recorded| recorded.gradients.get(&id).cloned())?)
     }
 
+    pub(crate) fn gradients(&self) -> Result<Vec<(TensorId, E::Gradient)>> {
+        let totals = self.with(|recorded| recorded.gradients.clone())?;
+        let sum = |(id, total)| Self::sum(Some(total)).map(|sum| Some((id, sum?))).transpose();
+        totals.into_iter().filter_map(sum).collect()
+    }
+
     pub(crate) fn take_gradient(&self, parameter: &E::Tensor) -> Result<Option<E::Gradient>> {
         let id = contain(|| E::id(parameter))?;
         Self::sum(self.with(|recorded| recorded.gradients.remove(&id))?)

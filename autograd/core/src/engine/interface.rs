@@ -7,9 +7,11 @@ use std::sync::Arc;
 use event_listener::EventListener;
 use gradwire_core::wire::Foreign;
 use gradwire_core::{Result, Worker};
+use serde::{Deserialize, Serialize};
 
 use super::receipt::Receipt;
 use super::state::EngineState;
+use crate::ids::ContextId;
 
 /// A tensor library with reverse-mode differentiation.
 ///
@@ -58,7 +60,8 @@ pub trait Engine: Sized + Send + Sync + 'static {
     /// Each is visited once, with the index of the first root that reaches it.
     fn trace(roots: &[Self::Tensor], visit: impl FnMut(usize, TensorId)) -> Result<()>;
 
-    /// Differentiates the graph under [`Sweep::roots`], each operation once, and keeps the graph.
+    /// Differentiates the graph under [`Sweep::roots`], each operation once, and keeps the graph
+    /// unless [`Sweep::graph`] allows otherwise.
     ///
     /// Take the roots **from last to first**. Await a root's [seed](Sweep::seed), then differentiate
     /// the operations that no earlier root reaches, before going on to the next: its seed may depend
@@ -138,6 +141,16 @@ pub enum Role {
     Computed,
 }
 
+/// What a backward pass does with the edges that it has used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Graph {
+    /// Frees them and the activations behind them. Another pass through them fails.
+    Free,
+    /// Keeps them, on every worker, until the context closes.
+    Keep,
+}
+
 /// The part of a backward pass that [`Engine::backward`] is to do: where it starts, where its seeds
 /// come from, and where its gradients go. Clones share it, and may be used from any thread.
 pub struct Sweep<E: Engine>(pub(crate) Arc<dyn SweepHost<E>>);
@@ -145,6 +158,9 @@ pub struct Sweep<E: Engine>(pub(crate) Arc<dyn SweepHost<E>>);
 /// What a pass provides behind a [`Sweep`], whose methods say what these do.
 pub(crate) trait SweepHost<E: Engine>: Send + Sync {
     fn roots(&self) -> &[E::Tensor];
+    fn context(&self) -> ContextId;
+    fn graph(&self) -> Graph;
+    fn flush(&self);
     fn is_ready(&self) -> bool;
     /// The seed, or what to await before trying again.
     fn try_seed(&self, index: usize) -> Result<ControlFlow<E::Tensor, EventListener>>;
@@ -160,6 +176,16 @@ impl<E: Engine> Sweep<E> {
     /// The tensors to differentiate from, in the order in which they were sent, losses last.
     pub fn roots(&self) -> &[E::Tensor] {
         self.0.roots()
+    }
+
+    /// The context that the pass is in.
+    pub fn context(&self) -> ContextId {
+        self.0.context()
+    }
+
+    /// What the pass does with the graph. Under [`Graph::Free`] the engine may free as it goes.
+    pub fn graph(&self) -> Graph {
+        self.0.graph()
     }
 
     /// Whether every seed has come, so that [`seed`](Self::seed) will not wait.
@@ -184,6 +210,13 @@ impl<E: Engine> Sweep<E> {
     /// One that came in another context is a constant, and its gradient is dropped.
     pub fn send_back(&self, tensor: TensorId, gradient: E::Tensor) -> Result<()> {
         self.0.send_back(tensor, gradient)
+    }
+
+    /// Lets what has been [sent back](Self::send_back) leave now, and not at the next wait or the end.
+    ///
+    /// That takes a message of its own, so it pays only when the sweep has much left to do.
+    pub fn flush(&self) {
+        self.0.flush();
     }
 
     /// Adds to the gradient of a parameter. The context gets it if the sweep succeeds.

@@ -12,7 +12,7 @@ mod wired;
 pub(crate) use self::guard::{Guarded, contain, contain_step};
 pub(crate) use self::held::Held;
 pub(crate) use self::interface::SweepHost;
-pub use self::interface::{Engine, Role, StorageId, Sweep, TensorId};
+pub use self::interface::{Engine, Graph, Role, StorageId, Sweep, TensorId};
 pub use self::receipt::Receipt;
 pub(crate) use self::receipt::ReceiptIssuer;
 pub(crate) use self::stack::LargeStacks;

@@ -107,15 +107,16 @@ impl<E: Engine> Pass<E> {
         jobs.extend(actions.questions.into_iter().map(ask));
         for (serials, seeds) in actions.sweeps {
             let (roots, oldest) = self.roots(&serials)?;
-            let sweep = SweepState::new(self.context.clone(), roots, oldest, seeds);
-            jobs.push(advance(sweep.run(serials, self.graph)));
+            let sweep = SweepState::new(self.context.clone(), roots, oldest, self.graph, seeds);
+            jobs.push(advance(sweep.run(serials)));
         }
         if !actions.alone.is_empty() {
             actions.alone.sort_unstable_by_key(|(serial, _)| *serial);
             let (serials, gradients): (Vec<_>, _) = actions.alone.into_iter().unzip();
             let (roots, oldest) = self.roots(&serials)?;
-            let sweep = SweepState::disjoint(self.context.clone(), roots, oldest, gradients)?;
-            jobs.push(advance(sweep.run(serials, self.graph)));
+            let sweep =
+                SweepState::disjoint(self.context.clone(), roots, oldest, self.graph, gradients)?;
+            jobs.push(advance(sweep.run(serials)));
         }
         Ok(())
     }

@@ -19,4 +19,3 @@ mod state;
 mod sweep;
 
 pub(crate) use self::entry::{run, serve, start_on_owner};
-pub use self::protocol::Graph;

@@ -5,18 +5,9 @@ use std::marker::PhantomData;
 use gradwire_core::{RRef, RemoteFn, WorkerInfo};
 use serde::{Deserialize, Serialize};
 
+pub(super) use crate::engine::Graph;
 use crate::engine::{Engine, Guarded, Wired};
 use crate::ids::{ContextId, EdgeSerial, PassSerial};
-
-/// What a backward pass does with the edges that it has used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Graph {
-    /// Frees them and the activations behind them. Another pass through them fails.
-    Free,
-    /// Keeps them, on every worker, until the context closes.
-    Keep,
-}
 
 /// The gradient of a tensor that has crossed.
 pub(super) type EdgeGradient<E> = Guarded<Wired<E>>;

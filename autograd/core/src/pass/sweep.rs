@@ -24,7 +24,7 @@ use crate::context::state::LocalContext;
 use crate::engine::{
     Engine, EngineState, Guarded, Held, Sweep, SweepHost, TensorId, Wired, contain_step,
 };
-use crate::ids::{Edge, EdgeSerial};
+use crate::ids::{ContextId, Edge, EdgeSerial};
 use crate::parameter::Moment;
 
 /// Gradients on their way to other workers.
@@ -34,6 +34,7 @@ pub(super) type Output<E> = Vec<(Edge, EdgeGradient<E>)>;
 pub(super) struct SweepState<E: Engine> {
     context: LocalContext<E>,
     roots: Roots<E>,
+    graph: Graph,
     /// When the oldest root was sent.
     oldest: Moment,
     seeds: Arc<Seeds<E>>,
@@ -60,6 +61,18 @@ impl<E: Engine> Results<E> {
 impl<E: Engine> SweepHost<E> for SweepState<E> {
     fn roots(&self) -> &[E::Tensor] {
         &self.roots
+    }
+
+    fn context(&self) -> ContextId {
+        self.context.tape.id
+    }
+
+    fn graph(&self) -> Graph {
+        self.graph
+    }
+
+    fn flush(&self) {
+        self.driver.wake();
     }
 
     fn is_ready(&self) -> bool {
@@ -111,11 +124,20 @@ impl<E: Engine> SweepState<E> {
         context: LocalContext<E>,
         roots: Held<E>,
         oldest: Moment,
+        graph: Graph,
         seeds: Arc<Seeds<E>>,
     ) -> Self {
         let (output, onward, deposits, keeps_roots) = Default::default();
         let results = Mutex::new(Results { output, onward, deposits, keeps_roots });
-        Self { context, roots: Arc::new(roots), oldest, seeds, results, driver: AtomicWaker::new() }
+        Self {
+            context,
+            roots: Arc::new(roots),
+            graph,
+            oldest,
+            seeds,
+            results,
+            driver: AtomicWaker::new(),
+        }
     }
 
     /// For roots whose graphs do not overlap. One that is itself a received tensor needs no engine.
@@ -123,6 +145,7 @@ impl<E: Engine> SweepState<E> {
         context: LocalContext<E>,
         all: Held<E>,
         oldest: Moment,
+        graph: Graph,
         gradients: Vec<EdgeGradient<E>>,
     ) -> Result<Self> {
         let (mut roots, mut seeds, mut passing) = (Held::default(), Vec::new(), Vec::new());
@@ -135,13 +158,13 @@ impl<E: Engine> SweepState<E> {
                 seeds.push(Some(gradient));
             }
         }
-        let mut sweep = Self::new(context, roots, oldest, Arc::new(Seeds::new(seeds)));
+        let mut sweep = Self::new(context, roots, oldest, graph, Arc::new(Seeds::new(seeds)));
         passing.into_iter().for_each(|(edge, it)| sweep.results.get_mut().pass_on(edge, it));
         Ok(sweep)
     }
 
     /// Runs the engine on the edges `serials`, and then gives the context the gradients.
-    pub(super) fn run(self, serials: Vec<EdgeSerial>, graph: Graph) -> Running<E> {
+    pub(super) fn run(self, serials: Vec<EdgeSerial>) -> Running<E> {
         let span = debug_span!(target: "gradwire_autograd::pass::sweep", "sweep", roots = self.roots.len());
         let sweep = Arc::new(self);
         let running = sweep.clone();
@@ -151,7 +174,7 @@ impl<E: Engine> SweepState<E> {
             } else {
                 sweep.differentiate_in_time().await?;
             }
-            sweep.commit(&serials, graph)
+            sweep.commit(&serials)
         };
         Running {
             sweep: running,
@@ -194,14 +217,14 @@ impl<E: Engine> SweepState<E> {
         attempt
     }
 
-    fn commit(&self, serials: &[EdgeSerial], graph: Graph) -> Result<()> {
+    fn commit(&self, serials: &[EdgeSerial]) -> Result<()> {
         let mut results = self.results.lock();
         let (deposits, onward) =
             (std::mem::take(&mut results.deposits), std::mem::take(&mut results.onward));
         drop(results);
         let tape = &self.context.tape;
         deposits.into_iter().try_for_each(|(parameter, more)| tape.accumulate(parameter, more))?;
-        if graph == Graph::Keep {
+        if self.graph == Graph::Keep {
             return tape.check_open();
         }
         let onward = Arc::<[Edge]>::from(onward);

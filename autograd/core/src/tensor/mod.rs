@@ -50,4 +50,4 @@ mod wire;
 
 pub use self::description::{Buffers, Description, Device, Layout};
 pub use self::element::ElementType;
-pub use self::wire::{deserialize, serialize};
+pub use self::wire::{KEY, deserialize, serialize};

@@ -1,10 +1,24 @@
-//! A tensor on the wire: its element type's code, its shape, and the index of a buffer with its elements.
+//! A tensor on the wire.
 
-use gradwire_core::{Error, ErrorKind, Result, wire};
+use std::cell::Cell;
+
+use gradwire_core::{Buffer, Error, ErrorKind, Result, wire};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::description::{Buffers, Description, Device, Layout};
 use super::element::ElementType;
+
+/// A tensor is a map of this one key, by which a reader that has no types can tell it from other data.
+pub const KEY: &str = "$tensor";
+
+/// Its element type's code, its shape, the index of its values' buffer, and its layout unless that is
+/// contiguous, with the index of its indices' buffer.
+#[derive(Serialize, Deserialize)]
+#[serde(expecting = "a tensor")]
+struct Form<S, L> {
+    #[serde(rename = "$tensor")]
+    parts: (u8, S, u32, Option<(L, Option<u32>)>),
+}
 
 /// Writes the tensor that `describe` describes, and attaches the buffers that `export` gives.
 ///
@@ -21,15 +35,19 @@ pub fn serialize<S: Serializer>(
         // serde's errors are only text. One that has passed through `attach` keeps its kind.
         ser::Error::custom(wire::attach(None, || Err(error.clone())).err().unwrap_or(error))
     })?;
-    // This form has no place for any other layout or device.
-    let (Layout::Contiguous, Device::Cpu) = (description.layout(), description.device());
-    let index = wire::attach(identity, || {
+    // This form has no place for any other device.
+    let (layout, Device::Cpu) = (description.layout(), description.device());
+    let indices = Cell::new(None);
+    let values = wire::attach(identity, || {
         let buffers = export(&description)?;
         description.check(&buffers, ErrorKind::Encode)?;
+        indices.set(buffers.indices.map(|it| wire::attach(None, || Ok(it))).transpose()?);
         Ok(buffers.values)
     });
-    let index = index.map_err(ser::Error::custom)?;
-    (description.element_type().code(), description.shape(), index).serialize(serializer)
+    let values = values.map_err(ser::Error::custom)?;
+    let layout = (*layout != Layout::Contiguous).then_some((layout, indices.get()));
+    let parts = (description.element_type().code(), description.shape(), values, layout);
+    Form { parts }.serialize(serializer)
 }
 
 /// Reads a tensor, and has `import` make it from buffers that are known to fit its description.
@@ -41,11 +59,16 @@ pub fn deserialize<'de, T: Clone + 'static, D: Deserializer<'de>>(
     deserializer: D,
     import: impl FnOnce(&Description, Buffers) -> Result<T>,
 ) -> Result<T, D::Error> {
-    let (code, shape, index) = <(u8, Vec<usize>, u32)>::deserialize(deserializer)?;
+    let (code, shape, index, layout) = Form::<Vec<usize>, Layout>::deserialize(deserializer)?.parts;
     let tensor = ElementType::from_code(code).and_then(|element_type| {
         let (tensor, first) = wire::adopt(index, |values| {
-            let description = Description::contiguous(element_type, &shape)?;
-            let buffers = Buffers::new(values);
+            let mut description = Description::contiguous(element_type, &shape)?;
+            let mut buffers = Buffers::new(values);
+            if let Some((layout, indices)) = layout {
+                description = (description.with_layout(layout))
+                    .map_err(|error| Error::new(ErrorKind::Decode, error.message()))?;
+                buffers.indices = indices.map(|at| wire::adopt::<Buffer>(at, Ok)).transpose()?;
+            }
             description.check(&buffers, ErrorKind::Decode)?;
             Ok((import(&description, buffers)?, description))
         })?;
@@ -60,8 +83,10 @@ pub fn deserialize<'de, T: Clone + 'static, D: Deserializer<'de>>(
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use gradwire_core::wire::Packed;
-    use gradwire_core::{Buffer, Bytes, Width};
+    use gradwire_core::{Bytes, Width};
 
     use super::*;
 
@@ -88,6 +113,12 @@ mod tests {
         }
     }
 
+    type Written = BTreeMap<String, (u8, Vec<usize>, u32, ())>;
+
+    fn form(code: u8, shape: &[usize], index: u32) -> Written {
+        [(KEY.into(), (code, shape.into(), index, ()))].into()
+    }
+
     fn floats(shape: &[usize], bytes: usize) -> Floats {
         Floats(shape.into(), vec![0; bytes].into())
     }
@@ -103,8 +134,8 @@ mod tests {
         let (matrix, scalar) = (floats(&[2, 3], 24), floats(&[], 4));
         let sent = vec![matrix.clone(), scalar, matrix];
         let packed = Packed::new(&sent)?;
-        let written: Vec<(u8, Vec<usize>, u32)> = packed.clone().unpack()?;
-        assert_eq!(written, [(7, vec![2, 3], 0), (7, vec![], 1), (7, vec![2, 3], 0)]);
+        let written: Vec<Written> = packed.clone().unpack()?;
+        assert_eq!(written, [form(7, &[2, 3], 0), form(7, &[], 1), form(7, &[2, 3], 0)]);
         let places =
             |all: Vec<Floats>| Vec::from_iter(all.into_iter().map(|it| (it.0, it.1.as_ptr())));
         assert_eq!(places(packed.unpack()?), places(sent));
@@ -122,8 +153,8 @@ mod tests {
     fn a_wrong_description_is_not_imported() -> Result<()> {
         // After a sound tensor with buffer 0, one that is written by hand. Buffer 1 has 8 bytes.
         let receive = |code: u8, shape: &[usize], index: u32| {
-            let value = (floats(&[1], 4), (code, shape.to_vec(), index), floats(&[2], 8));
-            Packed::new(&value)?.unpack::<(Floats, Floats, (u8, Vec<usize>, u32)), _>()
+            let value = (floats(&[1], 4), form(code, shape, index), floats(&[2], 8));
+            Packed::new(&value)?.unpack::<(Floats, Floats, Written), _>()
         };
         assert_eq!(receive(7, &[2, 1], 1)?.1.0, [2, 1]);
         assert_fails(receive(200, &[2], 1), ErrorKind::Decode, "200 names no element type");

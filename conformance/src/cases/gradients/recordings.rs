@@ -22,23 +22,35 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// The tensor `[[1], [2]]` in each element type: its payload, its buffer's width, and its buffer on
-/// a little-endian machine. The payload is the CBOR of `[type, [2, 1], 0]`.
+/// a little-endian machine. The payload is the CBOR of `{"$tensor": [type, [2, 1], 0, null]}`.
 const TENSORS: [(DType, &[u8], usize, &[u8]); 10] = [
-    (DType::U8, b"\x83\x00\x82\x02\x01\x00", 1, b"\x01\x02"),
-    (DType::U32, b"\x83\x01\x82\x02\x01\x00", 4, b"\x01\0\0\0\x02\0\0\0"),
-    (DType::I16, b"\x83\x02\x82\x02\x01\x00", 2, b"\x01\0\x02\0"),
-    (DType::I32, b"\x83\x03\x82\x02\x01\x00", 4, b"\x01\0\0\0\x02\0\0\0"),
-    (DType::I64, b"\x83\x04\x82\x02\x01\x00", 8, b"\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0"),
-    (DType::BF16, b"\x83\x05\x82\x02\x01\x00", 2, b"\x80\x3f\x00\x40"),
-    (DType::F16, b"\x83\x06\x82\x02\x01\x00", 2, b"\x00\x3c\x00\x40"),
-    (DType::F32, b"\x83\x07\x82\x02\x01\x00", 4, b"\0\0\x80\x3f\0\0\0\x40"),
-    (DType::F64, b"\x83\x08\x82\x02\x01\x00", 8, b"\0\0\0\0\0\0\xf0\x3f\0\0\0\0\0\0\0\x40"),
-    (DType::F8E4M3, b"\x83\x09\x82\x02\x01\x00", 1, b"\x38\x40"),
+    (DType::U8, b"\xa1\x67$tensor\x84\x00\x82\x02\x01\x00\xf6", 1, b"\x01\x02"),
+    (DType::U32, b"\xa1\x67$tensor\x84\x01\x82\x02\x01\x00\xf6", 4, b"\x01\0\0\0\x02\0\0\0"),
+    (DType::I16, b"\xa1\x67$tensor\x84\x02\x82\x02\x01\x00\xf6", 2, b"\x01\0\x02\0"),
+    (DType::I32, b"\xa1\x67$tensor\x84\x03\x82\x02\x01\x00\xf6", 4, b"\x01\0\0\0\x02\0\0\0"),
+    (
+        DType::I64,
+        b"\xa1\x67$tensor\x84\x04\x82\x02\x01\x00\xf6",
+        8,
+        b"\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0",
+    ),
+    (DType::BF16, b"\xa1\x67$tensor\x84\x05\x82\x02\x01\x00\xf6", 2, b"\x80\x3f\x00\x40"),
+    (DType::F16, b"\xa1\x67$tensor\x84\x06\x82\x02\x01\x00\xf6", 2, b"\x00\x3c\x00\x40"),
+    (DType::F32, b"\xa1\x67$tensor\x84\x07\x82\x02\x01\x00\xf6", 4, b"\0\0\x80\x3f\0\0\0\x40"),
+    (
+        DType::F64,
+        b"\xa1\x67$tensor\x84\x08\x82\x02\x01\x00\xf6",
+        8,
+        b"\0\0\0\0\0\0\xf0\x3f\0\0\0\0\0\0\0\x40",
+    ),
+    (DType::F8E4M3, b"\xa1\x67$tensor\x84\x09\x82\x02\x01\x00\xf6", 1, b"\x38\x40"),
 ];
 
 /// A scalar 9, the transpose of `[[1, 2], [3, 4]]`, a tensor of shape `[0, 300]`, and the scalar again.
-const LIST_PAYLOAD: &[u8] =
-    b"\x84\x83\x00\x80\x00\x83\x00\x82\x02\x02\x01\x83\x00\x82\x00\x19\x01\x2c\x02\x83\x00\x80\x00";
+const LIST_PAYLOAD: &[u8] = b"\x84\xa1\x67$tensor\x84\x00\x80\x00\xf6\
+      \xa1\x67$tensor\x84\x00\x82\x02\x02\x01\xf6\
+      \xa1\x67$tensor\x84\x00\x82\x00\x19\x01\x2c\x02\xf6\
+      \xa1\x67$tensor\x84\x00\x80\x00\xf6";
 const LIST_BUFFERS: [&[u8]; 3] = [b"\x09", b"\x01\x03\x02\x04", b""];
 
 /// Each describes the tensors that it is given.

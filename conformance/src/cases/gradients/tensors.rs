@@ -9,6 +9,7 @@ use gradwire_autograd::candle::candle_core::{DType, Device, Storage, StorageRef,
 use gradwire_autograd::candle::{self, Candle, OPERATOR, Operator, Parameter, WorkerExt};
 use gradwire_autograd::nn::Weight;
 use gradwire_autograd::optim::{LocalOptimizer, Sgd};
+use gradwire_autograd::tensor::KEY;
 use gradwire_autograd::{Engine, Updates};
 use gradwire_core::wire::{self, Packed};
 use gradwire_core::{
@@ -410,7 +411,8 @@ struct Forged(u8, Vec<usize>, usize);
 impl Serialize for Forged {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let index = wire::attach(Some(0), || Ok(Buffer::from_vec(vec![0u8; self.2])));
-        (self.0, &self.1, index.map_err(serde::ser::Error::custom)?).serialize(serializer)
+        serializer
+            .collect_map([(KEY, (self.0, &self.1, index.map_err(serde::ser::Error::custom)?, ()))])
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::kernel::error::Result;
 use crate::kernel::identity::WorkerInfo;
+use crate::kernel::message::MessageKind;
 use crate::services::peer_state::PeerState;
 use crate::services::peers::Peers;
 
@@ -30,6 +31,7 @@ pub trait Destination {
 pub struct Target<'a> {
     who: Who<'a>,
     timeout: Timeout,
+    pub(super) label: Option<&'a str>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,12 +49,20 @@ enum Timeout {
 
 impl<'a> Target<'a> {
     fn new(who: Who<'a>) -> Self {
-        Self { who, timeout: Timeout::Default }
+        Self { who, timeout: Timeout::Default, label: None }
     }
 
     /// The same callee with `timeout`, or with none.
     pub fn with_timeout(self, timeout: Option<Duration>) -> Self {
         Self { timeout: Timeout::Chosen(timeout), ..self }
+    }
+
+    /// Has errors, snapshots, traces and extensions show `label` in place of the function's name.
+    ///
+    /// It is for a function that runs others, such as an interpreter's. Only its first
+    /// [`MessageKind::MAX_BYTES`] count.
+    pub fn labelled(self, label: &'a str) -> Self {
+        Self { label: Some(&label[..label.floor_char_boundary(MessageKind::MAX_BYTES)]), ..self }
     }
 
     pub(crate) fn resolve(&self, peers: &Peers) -> Result<Arc<PeerState>> {

@@ -1,6 +1,7 @@
 //! The functions that a worker serves, with their types erased.
 
 use std::future::Future;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -125,6 +126,20 @@ where
     }
 }
 
+/// A body that gives the future of the result.
+struct Deferred<B, F>(B, PhantomData<fn() -> F>);
+
+impl<A: Send, R, B, F> Body<A, R> for Deferred<B, F>
+where
+    B: Body<A, F>,
+    F: Future<Output = Result<R, Failure>> + Send + 'static,
+{
+    async fn run(&self, invocation: Invocation<'_>, call: Call, arguments: A) -> Result<R> {
+        let rest = self.0.run(invocation, call, arguments).await?;
+        rest.await.map_err(failed)
+    }
+}
+
 pub(super) fn failed(failure: Failure) -> Error {
     failure.into_error().with_may_have_run(true)
 }
@@ -182,6 +197,19 @@ impl Functions {
         handler: impl Fn(Call, A) -> Result<R, Failure> + Send + Sync + 'static,
     ) {
         let body = Blocking(Arc::new(handler));
+        self.add_untyped(function.name, function.class, Box::new(Typed { function, body }));
+    }
+
+    pub(crate) fn add_deferred<A, R, F>(
+        &mut self,
+        function: RemoteFn<A, R>,
+        handler: impl Fn(Call, A) -> Result<F, Failure> + Send + Sync + 'static,
+    ) where
+        A: Send + 'static,
+        R: Send + Sync + 'static,
+        F: Future<Output = Result<R, Failure>> + Send + 'static,
+    {
+        let body = Deferred(Blocking(Arc::new(handler)), PhantomData);
         self.add_untyped(function.name, function.class, Box::new(Typed { function, body }));
     }
 

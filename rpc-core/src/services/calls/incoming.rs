@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Calls;
 use super::function::Class;
 use super::handler::{Call, Functions, Invocation, Returned, Served};
-use super::stamp::Stamp;
+use super::stamp::{Stamp, shown_name};
 use crate::kernel::activity::{Activity, ActivityId};
 use crate::kernel::agent::Priority;
 use crate::kernel::backlog::LEAST_COUNTED_BYTES;
@@ -170,7 +170,7 @@ impl Admitted<'_> {
         class: Class,
         request: &mut Message,
     ) -> Result<Ambients> {
-        let (function, control) = (request.kind.clone(), class == Class::Control);
+        let (function, control) = (shown_name(request), class == Class::Control);
         let (peer, form) = (&self.caller.info, self.stamp.form);
         let call = CallInfo { worker, peer, function: function.as_str(), form, control };
         let mut ambients = Ambients::new();

@@ -9,7 +9,7 @@ pub(crate) mod incoming;
 mod inlining;
 pub(crate) mod outgoing;
 pub(crate) mod settling;
-mod stamp;
+pub(crate) mod stamp;
 
 use std::sync::Arc;
 use std::time::Duration;

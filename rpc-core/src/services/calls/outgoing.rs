@@ -9,7 +9,7 @@ use smol_str::SmolStr;
 use super::Calls;
 use super::destination::Target;
 use super::function::{Class, RemoteFn};
-use super::stamp::Stamp;
+use super::stamp::{Stamp, write_label};
 use crate::kernel::activity::{Activity, ActivityId};
 use crate::kernel::agent::{Canceller, Completion, Priority, Request};
 use crate::kernel::deferral::Deferral;
@@ -107,11 +107,13 @@ impl Prepared {
         form: CallForm,
     ) -> Result<Self> {
         calls.tasks.check_running()?;
-        let (callee, function) = (to.resolve(&calls.peers)?, SmolStr::new_static(function));
+        let (callee, kind) = (to.resolve(&calls.peers)?, SmolStr::new_static(function));
+        let function = to.label.map_or_else(|| kind.clone(), SmolStr::new);
         let Coded { value: mut message, references } =
             coding::encode(Some(&calls.registry), write_arguments)
                 .map_err(|error| error.with_may_have_run(false).in_call(&callee.info, &function))?;
-        message.kind = MessageKind(function.clone());
+        message.kind = MessageKind(kind);
+        to.label.inspect(|label| write_label(&mut message, label));
         let (parent, started) = (RequestState::current(), calls.tasks.runtime.now());
         let deadline = deadline_after(started, to.timeout_or(|| calls.default_timeout()));
         let mut pending = Box::new(Pending {

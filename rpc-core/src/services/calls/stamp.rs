@@ -1,14 +1,17 @@
-//! The header that every request carries, quiet ones aside.
+//! The header that every request carries, quiet ones aside, and that of a label.
 
 use std::time::Duration;
+
+use smol_str::SmolStr;
 
 use crate::kernel::activity::ActivityId;
 use crate::kernel::agent::Priority;
 use crate::kernel::error::{Error, ErrorKind, Result};
-use crate::kernel::message::{HeaderId, Message};
+use crate::kernel::message::{HeaderId, Message, MessageKind};
 use crate::services::extension::CallForm;
 
 const STAMP: HeaderId = HeaderId(0);
+const LABEL: HeaderId = HeaderId(1);
 const NO_DEADLINE: u64 = u64::MAX;
 
 pub(super) struct Stamp {
@@ -47,4 +50,14 @@ impl Stamp {
         let stamp = request.headers.get(STAMP).and_then(parse);
         stamp.ok_or_else(|| Error::new(ErrorKind::Decode, "the request's own header is malformed"))
     }
+}
+
+pub(super) fn write_label(request: &mut Message, label: &str) {
+    request.headers.insert(LABEL, label.as_bytes());
+}
+
+/// What `request` is shown as: its label, or else its function's name.
+pub(crate) fn shown_name(request: &Message) -> SmolStr {
+    let label = request.headers.get(LABEL).filter(|label| label.len() <= MessageKind::MAX_BYTES);
+    label.map_or_else(|| request.kind.0.clone(), |label| String::from_utf8_lossy(label).into())
 }

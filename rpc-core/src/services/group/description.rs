@@ -30,6 +30,8 @@ pub struct Group {
     pub(crate) membership: Membership,
     pub(crate) name: String,
     pub(crate) join_timeout: Duration,
+    /// Whether this worker founds the group, if that does not go by rank.
+    pub(crate) is_founder: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +44,14 @@ pub(crate) enum Membership {
 impl Group {
     fn new(meeting: impl MeetingPoint, rank: u32, membership: Membership) -> Self {
         let (meeting, name) = (Arc::new(meeting), String::new());
-        Self { meeting, rank, membership, name, join_timeout: DEFAULT_JOIN_TIMEOUT }
+        Self {
+            meeting,
+            rank,
+            membership,
+            name,
+            join_timeout: DEFAULT_JOIN_TIMEOUT,
+            is_founder: None,
+        }
     }
 
     /// A group of `size` workers with the ranks from 0 up. They start together and stop together.
@@ -74,6 +83,16 @@ impl Group {
         Self { join_timeout, ..self }
     }
 
+    /// Says whether this worker founds an [open](Self::open) group, which is otherwise for rank 0 to do.
+    ///
+    /// A member that says so, either way, [announces](MeetingPoint::announce) itself and admits those
+    /// who come to it, so the group can grow after its founder has gone. The meeting point must send
+    /// all newcomers to one member for as long as that is there, such as to the oldest.
+    #[must_use]
+    pub fn founding(self, is_founder: bool) -> Self {
+        Self { is_founder: Some(is_founder), ..self }
+    }
+
     /// This worker's rank.
     pub fn rank(&self) -> u32 {
         self.rank
@@ -91,6 +110,9 @@ impl Group {
         if let Some(size) = self.size().filter(|size| self.rank >= *size) {
             let rank = self.rank;
             return Err(Error::invalid(format!("rank {rank} is outside a group of size {size}")));
+        }
+        if self.is_founder.is_some() && self.membership != Membership::Open {
+            return Err(Error::invalid("`founding` is only for open groups"));
         }
         if self.name.len() > MAX_GROUP_NAME_BYTES {
             return Err(Error::invalid(format!(

@@ -1,7 +1,8 @@
-//! Rank 0's side of the meeting point.
+//! The host's side of the meeting point.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -35,6 +36,8 @@ pub(super) struct Application {
 
 #[derive(Default)]
 pub(super) struct Host {
+    /// Whether newcomers may join through this worker.
+    pub(super) admits: AtomicBool,
     applicants: Mutex<BTreeMap<Incarnation, Contact>>,
     /// All the members of a fixed group, or why it will not form. Set under the lock above.
     gathered: Latch<Result<Vec<Contact>>>,
@@ -57,7 +60,7 @@ pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
     });
 }
 
-/// Starts a group with this worker as its rank 0.
+/// Starts a group with this worker as its host.
 pub(super) async fn found(
     group: &Arc<GroupState>,
     contact: Contact,
@@ -74,7 +77,7 @@ pub(super) async fn found(
 
 async fn consider(group: &Arc<GroupState>, application: Application) -> Result<()> {
     let Application { contact, membership, time_left } = application;
-    if group.info.rank() != 0 {
+    if !group.host.admits.load(Ordering::SeqCst) {
         return Err(Error::invalid(format!(
             "{} is not rank 0, which hosts the meeting point",
             group.info

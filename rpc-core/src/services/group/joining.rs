@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, select};
@@ -30,7 +31,9 @@ pub(crate) async fn join(
 ) -> Result<()> {
     let deadline = deadline_after(group.runtime().now(), Some(description.join_timeout));
     let joining = Joining { group, description, callback, deadline };
-    let outcome = if description.rank == 0 {
+    let admits = description.rank == 0 || description.is_founder.is_some();
+    group.host.admits.store(admits, Ordering::SeqCst);
+    let outcome = if description.is_founder.unwrap_or(description.rank == 0) {
         joining.host(config).await
     } else {
         joining.apply(config).await
@@ -85,7 +88,13 @@ impl Joining<'_> {
         self.persist_until(self.deadline.map(|deadline| deadline + VERDICT_GRACE), || {
             self.attempt(&contact)
         })
-        .await
+        .await?;
+        // An address with a port serves newcomers on other hosts too.
+        let own = contact.addresses.iter().min_by_key(|own| own.host_and_port().is_none());
+        if let Some(own) = own.filter(|_| self.description.is_founder.is_some()) {
+            self.persist(|| meeting.announce(runtime, own)).await?;
+        }
+        Ok(())
     }
 
     async fn attempt(&self, contact: &Contact) -> Result<()> {

@@ -96,7 +96,7 @@ fn record_departure(group: &GroupState, state: &PeerState, event: fn(WorkerInfo)
 }
 
 pub(super) fn on_peer_gone(group: &Arc<GroupState>, state: &Arc<PeerState>, how: &Departure) {
-    let must_tell = group.info.rank() == 0 && group.peers.is_member(&state.info);
+    let must_tell = group.host.admits.load(Ordering::SeqCst) && group.peers.is_member(&state.info);
     let peer = state.info.clone();
     let change = match how {
         Departure::Left(_) => {
