@@ -25,15 +25,22 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, cargo xtask dist]
+        command: [.ci/run, cargo xtask dist rust, cargo xtask dist python]
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      - uses: actions/setup-python@v5
+        with:
+          # The minimum version that pyproject.toml promises.
+          python-version: "3.11"
+      # torch takes several gigabytes, and `dist` installs two releases of it.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - uses: actions/cache@v4
         with:
           path: |
             ~/.cargo/registry
-            target
+            target/*
+            !target/venv
           key: ${{ runner.os }}-${{ env.RUSTUP_TOOLCHAIN }}-${{ strategy.job-index }}-${{ hashFiles('Cargo.lock') }}
       - run: ${{ matrix.command }}
 

@@ -4,8 +4,10 @@ mod bench;
 mod compat;
 mod conformance;
 mod dist;
+mod language;
 mod launchers;
 mod mutants;
+mod python;
 mod result;
 mod shell;
 mod sim;
@@ -22,8 +24,12 @@ use result::Result;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Runs every test, the feature checks, the frozen programs and the whole conformance matrix.
-    Test,
+    /// Runs every test in Rust and Python, the feature checks, the frozen programs and the conformance matrix.
+    Test(test::Options),
+    /// Runs ruff on the repository's Python, and mypy on the package.
+    LintPython(python::Interpreter),
+    /// Runs torch's own tests on the drop-in, and checks the list of those that do not pass.
+    TorchSuite(python::torch_suite::Options),
     /// Runs the conformance suite on each backend and runtime.
     Conformance(conformance::Options),
     /// Builds and runs the released programs in `compat/`, and tries every released flag.
@@ -40,15 +46,17 @@ enum Task {
     Fuzz(sim::Fuzzing),
     /// Trains under torchrun, MPI and SLURM, and across network namespaces. Linux only.
     Launchers(launchers::Options),
-    /// Packages every crate, and trains with the packages outside the checkout.
-    Dist,
+    /// Packages every crate, the wheel and the sdist, and trains with them outside the checkout.
+    Dist(dist::Options),
     /// Measures gradwire beside torch RPC, tarpc, tonic and bare sockets.
     Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Test => test::run(),
+        Task::Test(options) => test::run(&options),
+        Task::LintPython(interpreter) => python::lint::run(&interpreter),
+        Task::TorchSuite(options) => python::torch_suite::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Frozen => compat::run(),
         Task::Freeze(options) => compat::freeze::run(&options),
@@ -57,7 +65,7 @@ fn main() -> ExitCode {
         Task::Sim(seeds) => sim::simulate(&seeds),
         Task::Fuzz(fuzzing) => sim::fuzz(&fuzzing),
         Task::Launchers(options) => launchers::run(&options),
-        Task::Dist => dist::run(),
+        Task::Dist(options) => dist::run(&options),
         Task::Bench(options) => bench::run(&options),
     };
     outcome.map_or_else(

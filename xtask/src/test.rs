@@ -1,11 +1,43 @@
 //! `cargo xtask test`: everything that must pass.
 
-use crate::conformance::{self, Options};
+use crate::language::Language;
+use crate::python::{Interpreter, Profile, pytest};
 use crate::tally::Tally;
-use crate::{Result, compat, shell};
+use crate::{Result, compat, conformance, shell};
 
-pub(crate) fn run() -> Result {
-    let (every_pair, mut tally) = (Options::default(), Tally::default());
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Runs only this half.
+    only: Option<Language>,
+    /// How the Python package's extension is built.
+    #[arg(long, value_enum, default_value_t)]
+    profile: Profile,
+    #[command(flatten)]
+    interpreter: Interpreter,
+    /// Arguments for pytest, which runs in python/.
+    #[arg(last = true)]
+    pytest: Vec<String>,
+}
+
+pub(crate) fn run(options: &Options) -> Result {
+    if options.only != Some(Language::Python) && !options.pytest.is_empty() {
+        return Err("what follows `--` is for pytest, and needs `cargo xtask test python`".into());
+    }
+    let mut tally = Tally::default();
+    if Language::Rust.is_in(options.only) {
+        tally.add(rust()?);
+    }
+    if Language::Python.is_in(options.only) {
+        match pytest::run(&options.interpreter, options.profile, &options.pytest) {
+            Ok(python) => tally.add(python),
+            Err(error) => tally.check(Err(error)),
+        }
+    }
+    tally.close()
+}
+
+fn rust() -> Result<Tally> {
+    let (every_pair, mut tally) = (conformance::Options::default(), Tally::default());
     every_pair.provide_tools()?;
 
     let mut cargo = shell::cargo();
@@ -23,7 +55,7 @@ pub(crate) fn run() -> Result {
     tally.check(smol_needs_no_tokio(&features));
 
     every_pair.matrix(&mut tally)?;
-    tally.close()
+    Ok(tally)
 }
 
 /// The facade's features, as its manifest has them.

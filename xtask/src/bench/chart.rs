@@ -8,7 +8,7 @@ const PANEL_WIDTH: usize = 440;
 const ROW_HEIGHT: usize = 18;
 const MARGIN: usize = 16;
 /// Where bars begin, after the systems' names.
-const BAR_START: usize = 100;
+const BAR_START: usize = 108;
 const LONGEST_BAR: f64 = 240.0;
 
 const STYLE: &str = "text{font:12px system-ui,sans-serif;fill:#1f2328}.title{font-weight:600}\
@@ -49,10 +49,10 @@ fn panel(all: &[Series]) -> String {
         let (system, median) = (series.system, series.median());
         let (top, baseline) = (row * ROW_HEIGHT + 2, row * ROW_HEIGHT + 13);
         let length = (median / scale * LONGEST_BAR).clamp(1.0, LONGEST_BAR);
-        let class = match system.backend() {
-            Some(_) => "ours",
-            None if system.is_floor() => "floor",
-            None => "peer",
+        let class = match system {
+            _ if system.is_ours() => "ours",
+            _ if system.is_floor() => "floor",
+            _ => "peer",
         };
         let cut = if median > scale { "… " } else { "" };
         panel += &format!(

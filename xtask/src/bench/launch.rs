@@ -11,6 +11,7 @@ use super::Options;
 use super::plan::{Case, MLP, Program, System};
 use super::results::{Sample, Series};
 use super::torch::Torch;
+use crate::python::{Environment, Profile};
 use crate::{Result, shell};
 
 const LAUNCH_LIMIT: Duration = Duration::from_secs(120);
@@ -26,6 +27,7 @@ pub(super) struct Launcher<'a> {
     options: &'a Options,
     binaries: PathBuf,
     torch: Option<Torch>,
+    drop_in: Option<Torch>,
 }
 
 impl<'a> Launcher<'a> {
@@ -37,7 +39,8 @@ impl<'a> Launcher<'a> {
             return Err(format!("`{MLP}` needs {}: {hint}", images.display()).into());
         }
         let setups = chosen.iter().flat_map(|(case, all)| all.iter().flat_map(|s| s.setups(case)));
-        let mut needed: Vec<_> = setups.map(|setup| binary(setup.program)).collect();
+        let programs = Vec::from_iter(setups.map(|setup| setup.program));
+        let mut needed = Vec::from_iter(programs.iter().copied().filter_map(binary));
         needed.sort_unstable();
         needed.dedup();
 
@@ -45,15 +48,25 @@ impl<'a> Launcher<'a> {
             Some(directory) => path::absolute(directory)?,
             None => shell::root().join("target/bench"),
         };
-        if needed.iter().any(Option::is_some) {
+        if !needed.is_empty() {
             let mut build = shell::cargo();
             // With the whole workspace chosen, features do not depend on which programs are built.
             build.args(["build", "--release", "--manifest-path", "xtask/bench/Cargo.toml"]);
             build.arg("--workspace").env("CARGO_TARGET_DIR", &target);
-            shell::run(build.args(needed.iter().flatten().flat_map(|name| ["--bin", name])))?;
+            shell::run(build.args(needed.iter().flat_map(|name| ["--bin", name])))?;
         }
-        let torch = needed.contains(&None).then(|| Torch::start(options.python.as_deref()));
-        Ok(Self { options, binaries: target.join("release"), torch: torch.transpose()? })
+        let (mut torch, mut drop_in) = (None, None);
+        if programs.iter().any(|&program| binary(program).is_none()) {
+            let environment = Environment::shared(&options.interpreter)?;
+            if programs.contains(&Program::DropIn) {
+                environment.install_package(Profile::Release)?;
+                drop_in = Some(Torch::start(&environment, &["-m", "gradwire"])?);
+            }
+            if programs.contains(&Program::Torch) {
+                torch = Some(Torch::start(&environment, &[])?);
+            }
+        }
+        Ok(Self { options, binaries: target.join("release"), torch, drop_in })
     }
 
     pub(super) fn torch_version(&self) -> Option<&str> {
@@ -63,7 +76,11 @@ impl<'a> Launcher<'a> {
     pub(super) fn launch(&mut self, series: &Series) -> Result<Sample> {
         let arguments = self.arguments(series);
         let line = match binary(series.setup.program) {
-            None => self.torch.as_mut().ok_or("torch was not started")?.launch(&arguments)?,
+            None => {
+                let is_drop_in = series.setup.program == Program::DropIn;
+                let python = if is_drop_in { &mut self.drop_in } else { &mut self.torch };
+                python.as_mut().ok_or("torch was not started")?.launch(&arguments)?
+            }
             Some(name) => {
                 let mut command = Command::new(self.binaries.join(name));
                 last_line_of(command.envs(KEEP_PAGES).args(arguments))?
@@ -86,7 +103,7 @@ impl<'a> Launcher<'a> {
             Program::Peers | Program::PeersOnMimalloc => {
                 (format!("{case} {system} --millis {millis}"), false)
             }
-            Program::Torch => (format!("{case} --millis {millis}"), true),
+            Program::Torch | Program::DropIn => (format!("{case} --millis {millis}"), true),
         };
         let words = words.split_whitespace().chain(series.setup.arguments.split_whitespace());
         let data = ["--data".into(), self.options.data.clone().into()];
@@ -94,14 +111,14 @@ impl<'a> Launcher<'a> {
     }
 }
 
-/// The program's name in the benchmarks' workspace. torch is not there.
+/// The program's name in the benchmarks' workspace. Python is not there.
 fn binary(program: Program) -> Option<&'static str> {
     match program {
         Program::Ours => Some("ours"),
         Program::Train => Some("train"),
         Program::Peers => Some("peers"),
         Program::PeersOnMimalloc => Some("peers-mimalloc"),
-        Program::Torch => None,
+        Program::Torch | Program::DropIn => None,
     }
 }
 

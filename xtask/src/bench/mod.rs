@@ -18,6 +18,7 @@ use self::launch::Launcher;
 use self::plan::{CASES, Case, System};
 use self::results::{Results, Series};
 use crate::Result;
+use crate::python::Interpreter;
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -40,9 +41,8 @@ pub(crate) struct Options {
     /// How many milliseconds a launch measures for, after its warm-up.
     #[arg(long, default_value_t = 300, value_parser = value_parser!(u32).range(1..=30_000))]
     millis: u32,
-    /// A Python that has torch and numpy, in place of the one that is set up in target/torch.
-    #[arg(long, value_name = "PATH")]
-    python: Option<PathBuf>,
+    #[command(flatten)]
+    interpreter: Interpreter,
     /// The folder with Fashion-MNIST's four gzipped files, for `mlp`.
     #[arg(long, value_name = "DIR", default_value = "/usr/share/datasets/fashion-mnist")]
     data: PathBuf,

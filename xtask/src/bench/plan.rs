@@ -13,6 +13,8 @@ pub(super) enum System {
     GradwireShm,
     GradwireZmq,
     GradwireNng,
+    PythonTcp,
+    PythonDefault,
     TorchTcp,
     TorchDefault,
     Tarpc,
@@ -22,7 +24,7 @@ pub(super) enum System {
 }
 
 impl System {
-    /// gradwire's backend, if this is gradwire.
+    /// gradwire's backend, if this is gradwire in Rust.
     pub(super) fn backend(self) -> Option<&'static str> {
         match self {
             GradwireTcp => Some("tcp"),
@@ -33,17 +35,27 @@ impl System {
         }
     }
 
+    pub(super) fn is_ours(self) -> bool {
+        self.backend().is_some() || matches!(self, PythonTcp | PythonDefault)
+    }
+
     pub(super) fn is_floor(self) -> bool {
         matches!(self, FloorTcp | FloorShm)
     }
 
-    /// The ways to run `case`, of which the best counts. gradwire has only one.
+    /// The ways to run `case`, of which the best counts. gradwire in Rust has only one.
     pub(super) fn setups(self, case: &Case) -> Vec<Setup> {
         let of = |program, ways: &[(&'static str, &'static str)]| {
             ways.iter().map(|&(label, arguments)| Setup { program, label, arguments }).collect()
         };
         let threads = [("2 threads", "--threads 2"), ("16 threads", "--threads 16")];
+        let on_the_drop_in = |torch: Self| {
+            let setups = torch.setups(case).into_iter();
+            setups.map(|setup| Setup { program: Program::DropIn, ..setup }).collect()
+        };
         match self {
+            PythonTcp => on_the_drop_in(TorchTcp),
+            PythonDefault => on_the_drop_in(TorchDefault),
             TorchTcp if case.unit == Gigabytes => of(
                 Program::Torch,
                 &[
@@ -103,6 +115,8 @@ pub(super) enum Program {
     Peers,
     PeersOnMimalloc,
     Torch,
+    /// torch's script, under `python -m gradwire`.
+    DropIn,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -173,6 +187,8 @@ const ALL: &[System] = &[
     GradwireShm,
     GradwireZmq,
     GradwireNng,
+    PythonTcp,
+    PythonDefault,
     TorchTcp,
     TorchDefault,
     Tarpc,
@@ -180,7 +196,7 @@ const ALL: &[System] = &[
     FloorTcp,
     FloorShm,
 ];
-const TENSOR_SYSTEMS: &[System] = ALL.split_at(6).0;
+const TENSOR_SYSTEMS: &[System] = ALL.split_at(8).0;
 const OURS: &[System] = &[GradwireTcp, GradwireShm];
 
 const fn case(name: &'static str, unit: Unit, systems: &'static [System]) -> Case {
@@ -239,6 +255,13 @@ pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
         (MLP, GradwireShm) => &[Beats(TorchDefault, 4.0)],
         ("lifecycle-8", GradwireTcp) => &[Beats(TorchTcp, 5.0)],
         ("lifecycle-8", GradwireShm) => &[Beats(TorchDefault, 5.0)],
+        ("latency" | "inflight-256", PythonDefault) => &[Beats(TorchDefault, 5.0)],
+        ("rref", PythonDefault) => &[Beats(TorchDefault, 4.0)],
+        ("echo-1m" | "autograd" | "optim", PythonDefault) => &[Beats(TorchDefault, 1.5)],
+        (MLP, PythonDefault) => &[Beats(TorchDefault, 1.3)],
+        ("latency", PythonTcp) => &[Beats(TorchTcp, 8.0)],
+        ("echo-1m" | "autograd", PythonTcp) => &[Beats(TorchTcp, 2.0)],
+        (MLP, PythonTcp) => &[Beats(TorchTcp, 1.5)],
         ("idle-cpu", _) => &[AtMost(1.0)],
         ("idle-memory", _) => &[AtMost(20.0)],
         ("send-1g" | "receive-1g", _) => &[AtMost(1.1)],

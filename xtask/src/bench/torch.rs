@@ -1,15 +1,12 @@
-//! Installs torch, and keeps one Python running that forks fresh workers for each launch.
+//! Keeps one Python running that forks fresh workers for each launch.
 
 use std::ffi::OsString;
-use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Stdio};
 
 use super::launch::KEEP_PAGES;
+use crate::python::Environment;
 use crate::{Result, shell};
-
-const PACKAGES: [&str; 2] = ["torch==2.16.*", "numpy"];
 
 pub(super) struct Torch {
     python: Child,
@@ -18,8 +15,10 @@ pub(super) struct Torch {
 }
 
 impl Torch {
-    pub(super) fn start(python: Option<&Path>) -> Result<Self> {
-        let mut command = Command::new(python.map_or_else(install, |given| Ok(given.into()))?);
+    /// `options` are Python's own, and come before the script.
+    pub(super) fn start(environment: &Environment, options: &[&str]) -> Result<Self> {
+        let mut command = environment.workers("python");
+        command.args(options);
         command.arg(shell::root().join("xtask/bench/torch_peer.py")).envs(KEEP_PAGES);
         command.env("TORCH_CPP_LOG_LEVEL", "ERROR").stdin(Stdio::piped()).stdout(Stdio::piped());
         let shown = shell::announce(&command);
@@ -41,7 +40,7 @@ impl Torch {
 
     fn answer(&mut self) -> Result<String> {
         let answer = (&mut self.answers).lines().next();
-        Ok(answer.ok_or("torch_peer.py has ended: does this Python have torch and numpy?")??)
+        Ok(answer.ok_or("torch_peer.py has ended")??)
     }
 }
 
@@ -50,18 +49,4 @@ impl Drop for Torch {
     fn drop(&mut self) {
         let _ = self.python.wait();
     }
-}
-
-/// The Python of a virtual environment in target/torch, which is made if need be.
-fn install() -> Result<PathBuf> {
-    let environment = shell::root().join("target/torch");
-    let (python, receipt) = (environment.join("bin/python"), environment.join("installed"));
-    if !fs::read_to_string(&receipt).is_ok_and(|installed| installed == PACKAGES.join(" ")) {
-        shell::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
-        let mut pip = Command::new(&python);
-        // Standard output is for results.
-        shell::run(pip.args(["-m", "pip", "install"]).args(PACKAGES).stdout(std::io::stderr()))?;
-        fs::write(receipt, PACKAGES.join(" "))?;
-    }
-    Ok(python)
 }

@@ -1,150 +1,31 @@
 //! `cargo xtask dist`: what would be published works for someone who has nothing else.
-//!
-//! It packages every crate. Then, outside the checkout, it installs the command and builds a small
-//! training program, once from those packages and once from a git URL, and runs the one with the other.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+mod python;
+mod rust;
+mod workspace;
 
 use tempfile::TempDir;
 
-use crate::tools::{self, Tool};
-use crate::{Result, shell};
+use crate::Result;
+use crate::language::Language;
+use crate::python::Interpreter;
 
-const PROGRAM: &str = include_str!("program.rs");
-const IN_EVERY_PACKAGE: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "README.md"];
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Packages only this half.
+    only: Option<Language>,
+    #[command(flatten)]
+    interpreter: Interpreter,
+}
 
-/// The features that the workspace's tests give candle's dependencies. With them, its build serves here too.
-const SAME_CANDLE: &str = r#"
-log = { version = "0.4", features = ["kv_unstable", "std"] }
-once_cell = "1"
-rustix = { version = "1", features = ["event", "fs", "mm", "net", "pipe", "process", "time"] }
-"#;
-
-/// Each published crate's version, by name.
-type Crates = BTreeMap<String, String>;
-
-pub(crate) fn run() -> Result {
-    tools::provide(&[Tool::Cmake, Tool::CxxCompiler])?;
-    let (crates, scratch) = (published()?, TempDir::new()?);
-    let [unpacked, repository] = ["unpacked", "repository"].map(|name| scratch.path().join(name));
-
-    let folders = package(&crates, &unpacked)?;
-    // These stand in for the registry, where the crates are yet to be.
-    let patch =
-        |(name, folder): (&String, &PathBuf)| format!("patch.crates-io.{name}.path = {folder:?}\n");
-    let patches = String::from_iter(folders.iter().map(patch));
-    let user = User::new(scratch.path().join("from-packages"), &crates, &patches)?;
-    // The optional crates are compiled too, which shows that their packages lack no file.
-    let dependencies = format!(
-        "gradwire = {{ version = {:?}, features = [\"zmq\", \"nng\", \"tls\"] }}\ngradwire-conformance = {:?}",
-        crates["gradwire"], crates["gradwire-conformance"]
-    );
-    user.install_and_train(&[&format!("--path={}", folders["gradwire"].display())], &dependencies)?;
-
-    let url = commit(&repository)?;
-    let user = User::new(scratch.path().join("from-git"), &crates, "")?;
-    let source = ["--git", &url, "--locked", "gradwire"];
-    user.install_and_train(&source, &format!("gradwire = {{ git = {url:?} }}"))?;
-
-    println!("{} packages are in {}", crates.len(), shell::target_dir().join("package").display());
+pub(crate) fn run(options: &Options) -> Result {
+    let scratch = TempDir::new()?;
+    let url = workspace::commit(&scratch.path().join("repository"))?;
+    if Language::Rust.is_in(options.only) {
+        rust::run(scratch.path(), &url)?;
+    }
+    if Language::Python.is_in(options.only) {
+        python::run(&options.interpreter, scratch.path(), &url)?;
+    }
     Ok(())
-}
-
-fn published() -> Result<Crates> {
-    let metadata =
-        shell::output(shell::cargo().args(["metadata", "--no-deps", "--format-version=1"]))?;
-    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
-    let packages = metadata["packages"].as_array().into_iter().flatten();
-    let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
-    let published = packages.filter(|package| package["publish"].is_null());
-    Ok(published.map(|package| (text(&package["name"]), text(&package["version"]))).collect())
-}
-
-/// Packages the crates, unpacks them `into` a new folder, and says where each is.
-fn package(crates: &Crates, into: &Path) -> Result<BTreeMap<String, PathBuf>> {
-    let chosen = crates.keys().map(|name| format!("--package={name}"));
-    shell::run(shell::cargo().args(["package", "--no-verify", "--allow-dirty"]).args(chosen))?;
-    fs::create_dir(into)?;
-    let unpack = |(name, version): (&String, &String)| {
-        let archive = shell::target_dir().join(format!("package/{name}-{version}.crate"));
-        // The archives' times are fixed, and cargo must not take new files for old ones.
-        shell::run(Command::new("tar").arg("-xzmf").arg(archive).current_dir(into))?;
-        let folder = into.join(format!("{name}-{version}"));
-        match IN_EVERY_PACKAGE.iter().find(|file| !folder.join(file).is_file()) {
-            Some(file) => Err(format!("the package of `{name}` has no {file}").into()),
-            None => Ok((name.clone(), folder)),
-        }
-    };
-    crates.iter().map(unpack).collect()
-}
-
-/// Commits the files that were packaged, uncommitted changes and all, to a new repository at `to`.
-fn commit(to: &Path) -> Result<String> {
-    shell::run(Command::new("git").args(["init", "--quiet"]).arg(to))?;
-    let git = |arguments: &[&str]| {
-        let mut git = Command::new("git");
-        git.current_dir(shell::root())
-            .env("GIT_DIR", to.join(".git"))
-            .env("GIT_WORK_TREE", shell::root());
-        shell::run(
-            git.args(["-c", "user.name=dist", "-c", "user.email=dist@localhost"]).args(arguments),
-        )
-    };
-    git(&["add", "--all"])?;
-    git(&["commit", "--quiet", "--no-gpg-sign", "--no-verify", "--message=dist"])?;
-    Ok(format!("file://{}", to.display()))
-}
-
-/// Someone with an empty folder.
-struct User {
-    home: PathBuf,
-}
-
-impl User {
-    fn new(home: PathBuf, crates: &Crates, patches: &str) -> Result<Self> {
-        // The workspace's own profile, so that the dependencies that it has built serve here too.
-        let profile = "profile.dev.debug = false\nprofile.dev.package.\"*\".opt-level = 1\n";
-        let own = crates.keys().map(|name| format!("profile.dev.package.{name}.opt-level = 0\n"));
-        fs::create_dir_all(home.join(".cargo"))?;
-        fs::write(
-            home.join(".cargo/config.toml"),
-            [profile, &String::from_iter(own), patches].concat(),
-        )?;
-        Ok(Self { home })
-    }
-
-    fn cargo(&self, subcommand: &str) -> Command {
-        let mut cargo = shell::cargo();
-        cargo
-            .current_dir(&self.home)
-            .env("CARGO_TARGET_DIR", shell::target_dir())
-            .env("CARGO_INCREMENTAL", "0");
-        // `install` reads no configuration from the folder that it runs in.
-        cargo.args([subcommand, "--config=.cargo/config.toml"]);
-        cargo
-    }
-
-    fn install_and_train(&self, source: &[&str], dependencies: &str) -> Result {
-        let features = ["--no-default-features", "--features=cli,tcp,shm,tokio"];
-        shell::run(
-            self.cargo("install").args(["--debug", "--root=."]).args(features).args(source),
-        )?;
-
-        let package = "[package]\nname = \"fit-a-line\"\nedition = \"2024\"\n[workspace]";
-        fs::write(
-            self.home.join("Cargo.toml"),
-            format!("{package}\n[dependencies]\n{dependencies}{SAME_CANDLE}"),
-        )?;
-        fs::copy(shell::root().join("Cargo.lock"), self.home.join("Cargo.lock"))?;
-        fs::create_dir(self.home.join("src"))?;
-        fs::write(self.home.join("src/main.rs"), PROGRAM)?;
-        shell::run(&mut self.cargo("build"))?;
-
-        let mut launcher = Command::new(self.home.join("bin/gradwire"));
-        launcher.current_dir(&self.home).args(["run", "-n", "2", "--"]);
-        shell::run(launcher.arg(shell::target_dir().join("debug/fit-a-line")))
-    }
 }
