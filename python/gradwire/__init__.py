@@ -1,0 +1,20 @@
+"""Remote calls, remote references and one backward pass through them, for PyTorch.
+
+`rpc`, `autograd`, `optim` and `nn` have the API of their namesakes in `torch.distributed`, and
+`import gradwire.drop_in` puts them in their place. Importing this package does not import torch.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+__all__ = ["autograd", "checkpoint", "interop", "nn", "optim", "rpc", "trace"]
+
+if TYPE_CHECKING:
+    from . import autograd, checkpoint, interop, nn, optim, rpc, trace
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

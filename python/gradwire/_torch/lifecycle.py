@@ -1,0 +1,108 @@
+"""Starting and stopping the worker, also when the interpreter ends or forks."""
+
+import atexit
+import ctypes
+import functools
+import os
+import sys
+import threading
+import traceback
+
+from .. import _native
+from . import agent, meeting, serving
+from .options import TensorPipeRpcBackendOptions
+
+_LEAST_JOIN_SECONDS = 300.0
+# For how long the interpreter's exit waits for handlers that are inside torch or a system call.
+_EXIT_SECONDS = 3.0
+
+
+def start(
+    name: str, rank: int, size: int | None, options: TensorPipeRpcBackendOptions
+) -> agent.Agent:
+    agent.WorkerInfo(name, rank)
+    options._check()
+    with agent.starting:
+        if agent.running is not None:
+            raise RuntimeError("RPC is already initialized: call `shutdown` first")
+        server, timeout = serving.Server(name), max(options.rpc_timeout, _LEAST_JOIN_SECONDS)
+        enter = functools.partial(_enter, name, options, server)
+        joined = meeting.join(enter, options.init_method, rank, size, timeout)
+        started = agent.Agent(joined.worker, options, joined.is_static, joined.store)
+        started.withdraw, started.stop_serving = joined.withdraw, server.stop
+        agent.device_maps = {to: dict(pairs) for to, pairs in options.device_maps.items() if pairs}
+        agent.running, agent.absence = started, ""
+    if started.is_static_group:
+        members = {info.name for info in started.get_worker_infos()}
+        if strangers := sorted(agent.device_maps.keys() - members):
+            stop(mistake := f"`device_maps` has invalid target node names: {strangers}")
+            raise ValueError(mistake)
+    return started
+
+
+def _enter(
+    name: str, options: TensorPipeRpcBackendOptions, server: serving.Server, place: meeting.Place
+) -> _native.Worker:
+    try:
+        return _native.join(name, place, options, server, [*serving.named])
+    except _native.RpcError as error:
+        if error.kind == "Refused" and "key" in str(error):
+            error.args = (f"{error}. {_how_to_share_the_key()}",)
+        elif "have the same name" in str(error):
+            error.args = (f"a worker's name is not unique: {error}",)
+        raise
+
+
+def _how_to_share_the_key() -> str:
+    if "GRADWIRE_KEY" in os.environ:
+        return "Set GRADWIRE_KEY to the same text for every worker."
+    return (
+        f"Copy {_native.key_file()} from rank 0's host to the same place here, or set GRADWIRE_KEY "
+        "to the same text for every worker. A Rust worker takes that file with `Key::for_user`."
+    )
+
+
+def stop(why: str) -> None:
+    """Stops without waiting for the others. If they are still there, their errors say `why`."""
+    stopping, agent.running = agent.running, None
+    if stopping is not None:
+        agent.absence = "it has been shut down"
+        stopping.withdraw()
+        stopping.worker.abandon(why)
+        stopping.stop_serving()
+        # References keep the agent, and must not keep the store's port or file.
+        stopping.store, stopping.withdraw = None, lambda: None
+
+
+@atexit.register
+def _at_exit() -> None:
+    """A thread that is still in torch when the interpreter ends would abort the process."""
+    _native.begin_exit()
+    stop("its program ended without calling `shutdown`")
+    if _native.wait_for_threads(0.05):
+        return
+    for thread, frame in sys._current_frames().items():
+        *_, (outermost, _) = traceback.walk_stack(frame)
+        if (
+            outermost.f_globals.get("__package__") == __package__
+            and thread != threading.get_ident()
+        ):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
+            )
+    _native.wait_for_threads(_EXIT_SECONDS)
+
+
+def _after_fork() -> None:
+    _native.after_fork()
+    agent.starting = threading.Lock()
+    if agent.running is not None:
+        # It is never to be dropped: a store's destructor would wait for the parent's threads.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(agent.running))
+        agent.running, agent.absence = (
+            None,
+            "this process was forked, and its parent has the worker",
+        )
+
+
+os.register_at_fork(after_in_child=_after_fork)

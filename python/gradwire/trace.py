@@ -1,0 +1,28 @@
+"""One trace of the whole group's calls and backward passes, for <https://ui.perfetto.dev>.
+
+With `GRADWIRE_TRACE=PATH`, `init_rpc` starts the trace, and rank 0's `shutdown` saves it there.
+"""
+
+import logging
+import os
+
+from ._torch import agent
+
+__all__ = ["save", "start"]
+
+_log = logging.getLogger("gradwire")
+_started_in: int | None = None
+
+
+def start() -> None:
+    """Records this worker's calls from now on, and keeps the latest 250,000 spans."""
+    global _started_in
+    if _started_in != os.getpid():
+        agent.current().worker.start_trace()
+        _started_in = os.getpid()
+
+
+def save(path: str | os.PathLike[str]) -> None:
+    """Takes what every worker has recorded since the last save, and writes it to `path`."""
+    if missing := agent.current().worker.save_trace(path):
+        _log.warning("the trace lacks the workers %s", missing)

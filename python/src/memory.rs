@@ -1,0 +1,130 @@
+//! torch's memory as buffers, and buffers as memory that torch can take.
+//!
+//! torch's safe ways out refuse some element types or make the tensor unresizable, so this goes by address.
+
+#![allow(
+    unsafe_code,
+    reason = "torch gives its memory as an address, and takes ours as a C buffer"
+)]
+
+use std::ffi::c_int;
+use std::slice;
+
+use gradwire::{Buffer, Bytes};
+use gradwire_autograd_core::tensor::{Description, ElementType, Layout};
+use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+
+use crate::error::OrRaise;
+use crate::process::Object;
+
+/// The elements of a strided `tensor` on the CPU: a copy, unless there is a `keeper` to borrow them from.
+///
+/// The package sees to it that memory which a keeper holds is not freed while the keeper lives.
+pub(crate) fn export(
+    tensor: &Bound<'_, PyAny>,
+    element_type: ElementType,
+    keeper: Option<&Bound<'_, PyAny>>,
+) -> PyResult<(Description, Buffer)> {
+    let py = tensor.py();
+    let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
+    let mut description = Description::contiguous(element_type, &shape).or_raise(py)?;
+    if !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+        let strides = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+        description = description.with_layout(Layout::Strided(strides)).or_raise(py)?;
+    }
+    let (length, width) = (description.values_bytes(), element_type.width());
+    if length == 0 {
+        return Ok((description, Buffer::from_bytes(Bytes::new(), width)));
+    }
+    let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let size: usize = tensor.getattr(intern!(py, "itemsize"))?.extract()?;
+    if address == 0
+        || size != element_type.size()
+        || !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+    {
+        return Err(PyValueError::new_err(
+            "this tensor cannot be sent: its elements are not in memory",
+        ));
+    }
+    let bytes = match keeper {
+        Some(keeper) => Bytes::from_owner(Borrowed {
+            span: Span { address, length },
+            _keeper: Object::new(keeper),
+        }),
+        None => copy(Span { address, length }.bytes())?,
+    };
+    Ok((description, Buffer::from_bytes(bytes, width)))
+}
+
+fn copy(bytes: &[u8]) -> PyResult<Bytes> {
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(bytes.len())
+        .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+    copy.extend_from_slice(bytes);
+    Ok(copy.into())
+}
+
+/// From the first element of a live tensor on the CPU to its last.
+struct Span {
+    address: usize,
+    length: usize,
+}
+
+impl Span {
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: The length follows from the tensor's own shape, strides and element size, and torch
+        // keeps those within its storage. `export`'s caller or a keeper holds that. A program that
+        // writes to it meanwhile from another thread races as it would with any of torch's operators.
+        unsafe { slice::from_raw_parts(self.address as *const u8, self.length) }
+    }
+}
+
+struct Borrowed {
+    span: Span,
+    _keeper: Object,
+}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        self.span.bytes()
+    }
+}
+
+/// A buffer that has arrived, for `torch.frombuffer`.
+#[pyclass(frozen, module = "gradwire._native")]
+pub(crate) struct Block {
+    address: usize,
+    length: isize,
+    /// Never read again, since torch writes to it.
+    _owner: Buffer,
+}
+
+impl Block {
+    /// `None` for no bytes, which torch refuses.
+    pub(crate) fn new(mut buffer: Buffer) -> Option<Self> {
+        // This copies one that is shared, as a worker's own call to itself brings.
+        let bytes = buffer.as_mut_bytes();
+        let (address, length) = (bytes.as_mut_ptr() as usize, bytes.len() as isize);
+        (length > 0).then_some(Self { address, length, _owner: buffer })
+    }
+}
+
+#[pymethods]
+impl Block {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let Self { address, length, .. } = *this.get();
+        // SAFETY: Python gives a valid view, which takes a reference to this block. The block owns the
+        // allocation, which does not move, and which Rust does not touch until it drops it.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), address as _, length, 0, flags) }
+        {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+"""Runs a test's function on a group of workers, each a process forked from this one.
+
+    def test_addition(group):
+        def drive():
+            assert rpc.rpc_sync("w1", torch.add, (torch.ones(1), 1)) == 2
+
+        group(drive, size=2)
+
+The workers are `w0`, `w1` and so on. `drive` runs on `w0`, and may be a closure. What it calls on
+others is pickled by name, so that must be at the top of its module.
+"""
+
+import faulthandler
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+import pytest
+
+from gradwire import rpc
+
+LIMIT_SECONDS = 120
+
+
+@pytest.fixture(autouse=True)
+def own_key(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+    monkeypatch.delenv("GRADWIRE_KEY", raising=False)
+
+
+def run_forked(body, size, doomed=()):
+    """Runs `body(rank)` in `size` processes. Those in `doomed` are ended once the others have."""
+
+    def child(rank):
+        faulthandler.dump_traceback_later(0.95 * LIMIT_SECONDS, file=sys.__stderr__)
+        code = 0
+        try:
+            body(rank)
+        except BaseException:
+            print(f"rank {rank}: {traceback.format_exc()}", file=sys.stderr)
+            code = 1
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=child, args=(rank,)) for rank in range(size)]
+    awaited = [process for rank, process in enumerate(children) if rank not in doomed]
+    deadline = time.monotonic() + LIMIT_SECONDS
+    try:
+        for process in children:
+            process.start()
+        while True:
+            codes = [process.exitcode for process in awaited]
+            running = [it.sentinel for it, code in zip(awaited, codes, strict=True) if code is None]
+            if any(codes) or not running or not wait(running, deadline - time.monotonic()):
+                break
+    finally:
+        for process in children:
+            if process.is_alive():
+                process.kill()
+                process.join()
+    assert set(codes) == {0}, f"the workers ended with {codes}: see their standard error"
+
+
+@pytest.fixture
+def forked():
+    """`run_forked`, for tests that start their workers themselves."""
+    return run_forked
+
+
+@pytest.fixture
+def group(tmp_path):
+    """`group(drive, size=2, everywhere=False, doomed=(), **options)`.
+
+    With `everywhere`, every worker runs `drive`. The ranks in `doomed` are to be killed or frozen,
+    so the others stop without waiting once `drive` has ended. `options` are the workers' own.
+    """
+
+    def run(drive, size=2, everywhere=False, doomed=(), **options):
+        url = f"file://{tempfile.mkdtemp(dir=tmp_path)}/store"
+        driven = multiprocessing.get_context("fork").Event()
+
+        def worker(rank):
+            chosen = rpc.TensorPipeRpcBackendOptions(**{"init_method": url, **options})
+            rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=chosen)
+            if everywhere or rank == 0:
+                drive()
+            if doomed and rank == 0:
+                driven.set()
+            while doomed and not driven.is_set():
+                time.sleep(0.05)
+            rpc.shutdown(graceful=not doomed)
+
+        run_forked(worker, size, doomed)
+
+    return run
