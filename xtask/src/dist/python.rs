@@ -15,7 +15,8 @@ const EXAMPLE: &str = "parameter_server.py";
 const TRAINING_LIMIT: Duration = Duration::from_secs(300);
 
 const EXTENSION: &str = "gradwire/_native.abi3.so";
-const IN_THE_WHEEL: [&str; 3] = [EXTENSION, "gradwire/_native.pyi", "gradwire/py.typed"];
+const IN_THE_WHEEL: [&str; 4] =
+    [EXTENSION, "gradwire/_native.pyi", "gradwire/py.typed", "gradwire-drop-in.pth"];
 const NOT_LINKED: [&str; 3] = ["libtorch", "libc10", "libpython"];
 
 const IS_INSTALLED_HERE: &str = "import sys, gradwire, torch; print('torch', torch.__version__); \
