@@ -171,9 +171,9 @@ impl Joining<'_> {
             if self.deadline.is_some_and(|deadline| runtime.now() >= deadline) {
                 let earlier = shortage.filter(|earlier| *earlier != cause);
                 let earlier = earlier.map(|text| format!("; earlier, {text}")).unwrap_or_default();
-                let message = format!(
-                    "timed out waiting for the group: missing is rank 0, its host: {cause}{earlier}"
-                );
+                let host = self.description.is_founder.map_or("rank 0, its host", |_| "its host");
+                let message =
+                    format!("timed out waiting for the group: missing is {host}: {cause}{earlier}");
                 return Err(Error::new(ErrorKind::Timeout, message));
             }
         }
