@@ -45,6 +45,11 @@ impl Deferral {
     fn take(&self) -> Garbage {
         if HAS_PUT_OFF.replace(false) { PUT_OFF.take() } else { Garbage::new() }
     }
+
+    #[cold]
+    fn free_put_off(&self) {
+        free(self.take());
+    }
 }
 
 impl Drop for Deferral {
@@ -52,7 +57,7 @@ impl Drop for Deferral {
     fn drop(&mut self) {
         DEPTH.set(DEPTH.get() - 1);
         if HAS_PUT_OFF.get() && !Self::is_active() {
-            free(self.take());
+            self.free_put_off();
         }
     }
 }

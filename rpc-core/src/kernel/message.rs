@@ -32,6 +32,9 @@ pub struct Message {
     pub(crate) backlog: Option<Arc<Replies>>,
 }
 
+// A larger value is moved by a call of `memcpy`, which would be a quarter of a small call's cost.
+const _: () = assert!(size_of::<Message>() <= 128);
+
 impl Message {
     /// An empty message of `kind`.
     pub fn new(kind: MessageKind) -> Self {
@@ -73,7 +76,7 @@ pub struct HeaderId(pub u16);
 ///
 /// They are kept as they travel: a little-endian `u16` id, a `u32` length and the value, each.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Headers(SmallVec<[u8; 48]>);
+pub struct Headers(SmallVec<[u8; 40]>);
 
 impl Headers {
     /// The most bytes that the headers of one message may have together.
@@ -85,6 +88,7 @@ impl Headers {
         // A longer value passes `MAX_BYTES`, so the message is refused before anyone reads it.
         let length = u32::try_from(value.len()).unwrap_or(u32::MAX);
         let ([i0, i1], [l0, l1, l2, l3]) = (id.0.to_le_bytes(), length.to_le_bytes());
+        self.0.reserve(6 + value.len());
         self.0.extend_from_slice(&[i0, i1, l0, l1, l2, l3]);
         self.0.extend_from_slice(value);
     }

@@ -9,6 +9,7 @@ use crate::kernel::identity::WorkerInfo;
 use crate::kernel::message::Message;
 use crate::services::calls::handler::Returned;
 use crate::services::calls::incoming::Arrival;
+use crate::services::calls::stamp::shown_name;
 use crate::services::extension::CallForm;
 use crate::services::references::Creation;
 use crate::services::wire::coding::Coded;
@@ -18,9 +19,9 @@ pub(super) struct Callback(pub(super) WeakWorker);
 
 #[async_trait]
 impl RequestCallback for Callback {
-    async fn process(&self, from: &WorkerInfo, request: Message) -> Result<Message> {
+    async fn process(&self, from: &WorkerInfo, mut request: Message) -> Result<Message> {
         let worker = self.0.upgrade()?;
-        serve(&worker, from, request).await.map_err(|error| error.raised_on(worker.info()))
+        serve(&worker, from, &mut request).await.map_err(|error| error.raised_on(worker.info()))
     }
 
     fn peer_gone(&self, peer: &WorkerInfo, how: Departure) {
@@ -30,9 +31,9 @@ impl RequestCallback for Callback {
     }
 }
 
-async fn serve(worker: &Worker, from: &WorkerInfo, request: Message) -> Result<Message> {
+async fn serve(worker: &Worker, from: &WorkerInfo, request: &mut Message) -> Result<Message> {
     let node = &worker.node;
-    let admitted = match node.calls.receive(&node.functions, worker, from, &request)? {
+    let admitted = match node.calls.receive(&node.functions, worker, from, request)? {
         Arrival::Admitted(admitted) => admitted,
         Arrival::Quiet(quiet) => {
             return match quiet.run(worker, from, request).await? {
@@ -44,9 +45,9 @@ async fn serve(worker: &Worker, from: &WorkerInfo, request: Message) -> Result<M
     node.group.joined().await?;
     let creation = (admitted.form() == CallForm::Reference)
         .then(|| Creation::begin(&node.references, &admitted.caller, admitted.id()));
-    let function = request.kind.clone();
     match admitted.run(worker, request).await {
-        Ok(Returned::Reply(Coded { value, references })) => {
+        Ok(Returned::Reply(reply)) => {
+            let Coded { value, references } = *reply;
             node.calls.lend(from, admitted.id(), references);
             Ok(value)
         }
@@ -57,6 +58,7 @@ async fn serve(worker: &Worker, from: &WorkerInfo, request: Message) -> Result<M
             Ok(Message::default())
         }
         Err(error) => {
+            let function = shown_name(request);
             tracing::warn!(function = ?function.as_str(), caller = %from, %error, "a request failed");
             let error = error.raised_on(&node.info);
             if let Some(creation) = creation {

@@ -92,8 +92,9 @@ impl Future for Driver {
             if this.polling.begins_streak(turn.needs_another_turn) {
                 this.link.stop_watching();
             }
+            let is_more_due = turn.handoffs.completed && !this.link.session.lock().is_idle();
             if turn.handoffs.completed {
-                this.polling.give_way();
+                this.polling.give_way(is_more_due);
             }
             if keep_polling != was_polling {
                 this.link.is_polling.store(keep_polling, SeqCst);
@@ -102,16 +103,18 @@ impl Future for Driver {
             let link = &this.link;
             // What has just been handed work may compute for long. A plain wake lets another thread
             // take this task over, whereas one that is put off would wait for this thread.
-            if turn.handoffs.spawned || (turn.handoffs.completed && !link.session.lock().is_idle())
-            {
+            if turn.handoffs.spawned || is_more_due {
                 cx.waker().wake_by_ref();
             } else if turn.needs_another_turn || keep_polling {
                 if !turn.needs_another_turn {
-                    if this.polling.keeps_core(now) && link.session.lock().is_calm() {
+                    if !(this.polling.keeps_core(now) && link.session.lock().is_calm()) {
+                        std::thread::yield_now();
+                        this.polling.has_yielded(now, link.hub.runtime().now());
+                    } else if !has_written {
                         continue;
                     }
-                    std::thread::yield_now();
-                    this.polling.has_yielded(now, link.hub.runtime().now());
+                    // Whoever has written may have woken other tasks too. They get one turn while the
+                    // message is on its way, and do not wait for its answer.
                 }
                 link.hub.runtime().wake_when_idle(cx.waker());
             } else if was_polling {

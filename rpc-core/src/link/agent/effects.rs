@@ -51,7 +51,7 @@ pub(super) struct InPlace {
 /// A request that has been let in, and has no task yet.
 pub(super) struct Unstarted {
     id: u64,
-    request: Message,
+    request: Box<Message>,
     abort: AbortRegistration,
 }
 
@@ -68,7 +68,8 @@ impl Link {
         effects: Vec<Effect>,
     ) -> Handoffs {
         if garbage.is_empty() && effects.is_empty() {
-            return self.perform([]);
+            self.hub.budgets.wake_waiters();
+            return Handoffs::default();
         }
         let (InPlace { runs, current, remaining }, mut effects) =
             (&self.in_place, effects.into_iter());
@@ -127,11 +128,11 @@ impl Link {
         handoffs
     }
 
-    fn handler(self: &Arc<Self>, request: Message) -> BoxFuture<'static, Result<Message>> {
+    fn handler(self: &Arc<Self>, request: Box<Message>) -> BoxFuture<'static, Result<Message>> {
         let link = self.clone();
         Box::pin(async move {
             let processing =
-                AssertUnwindSafe(link.callback.process(&link.peer.contact.worker, request));
+                AssertUnwindSafe(link.callback.process(&link.peer.contact.worker, *request));
             let reply = processing
                 .catch_unwind()
                 .await
@@ -142,7 +143,7 @@ impl Link {
     }
 
     /// Says whether the handler needed a task.
-    fn start_in_place(self: &Arc<Self>, id: u64, request: Message) -> bool {
+    fn start_in_place(self: &Arc<Self>, id: u64, request: Box<Message>) -> bool {
         let mut handler = self.handler(request);
         let Poll::Ready(outcome) = handler.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         else {
@@ -158,7 +159,7 @@ impl Link {
     }
 
     /// The executor may be busy for long, and a request in a task could not be freed until it is not.
-    fn start_later(self: &Arc<Self>, id: u64, request: Message) {
+    fn start_later(self: &Arc<Self>, id: u64, request: Box<Message>) {
         let Some(abort) = self.attach(id) else { return };
         let mut unstarted = self.unstarted.lock();
         let needs_task = unstarted.is_none();

@@ -14,13 +14,15 @@ use crate::kernel::message::Message;
 use crate::kernel::pool::Pool;
 use crate::kernel::runtime::Runtime;
 
+type Undecoded = (Completion, Box<Message>);
+
 /// Each kind of work has its own, so that it never waits for another.
 pub(super) struct Helpers {
     /// For deadlines and deaths.
     prompt: Arc<Pool>,
     decoding: Arc<Pool>,
     freeing: Arc<Pool>,
-    undecoded: Arc<Mutex<VecDeque<(Completion, Message)>>>,
+    undecoded: Arc<Mutex<VecDeque<Undecoded>>>,
 }
 
 impl Helpers {
@@ -38,7 +40,7 @@ impl Helpers {
 
     /// Ends a call in the same way.
     #[inline]
-    pub(super) fn complete(&self, completion: Completion, outcome: Result<Message>) {
+    pub(super) fn complete(&self, completion: Completion, outcome: Result<Box<Message>>) {
         match outcome {
             Ok(reply) if Deferral::is_active() => {
                 self.undecoded.lock().push_back((completion, reply));
@@ -47,10 +49,10 @@ impl Helpers {
                     let oldest = undecoded.lock().pop_front();
                     oldest
                         .into_iter()
-                        .for_each(|(completion, reply)| completion.complete(Ok(reply)));
+                        .for_each(|(completion, reply)| completion.complete(Ok(*reply)));
                 });
             }
-            outcome => self.run(|| completion.complete(outcome)),
+            outcome => self.run(|| completion.complete(outcome.map(|reply| *reply))),
         }
     }
 

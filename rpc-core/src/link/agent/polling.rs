@@ -56,6 +56,7 @@ pub(super) struct Polling {
     rests_until: Option<Instant>,
     keeps_core_until: Option<Instant>,
     kept_core_in_vain: bool,
+    owes_yield: bool,
     polite_waits: u32,
 }
 
@@ -71,6 +72,7 @@ impl Polling {
             rests_until: None,
             keeps_core_until: None,
             kept_core_in_vain: false,
+            owes_yield: false,
             polite_waits: 0,
         }
     }
@@ -87,7 +89,7 @@ impl Polling {
         {
             self.polite_waits = POLITE_WAITS;
         }
-        self.keeps_core_until.is_some()
+        !std::mem::take(&mut self.owes_yield) && self.keeps_core_until.is_some()
     }
 
     /// Notes a new call, before [`advance`](Self::advance).
@@ -112,9 +114,10 @@ impl Polling {
         }
     }
 
-    /// A caller has been woken, and may be waiting for this thread.
-    pub(super) fn give_way(&mut self) {
-        self.keeps_core_until = None;
+    /// A caller has been woken, and may be waiting for this thread. While more is due it gets one turn.
+    pub(super) fn give_way(&mut self, is_more_due: bool) {
+        self.owes_yield = is_more_due;
+        self.keeps_core_until.take_if(|_| !is_more_due);
     }
 
     /// Yielding to a thread that computes loses the core for its whole time slice, and what arrives
@@ -236,6 +239,19 @@ mod tests {
         }
         let is_polite = |_: &u32| polling.advance(late, true, false) && !polling.keeps_core(late);
         assert_eq!((0..1000).take_while(is_polite).count(), POLITE_WAITS as usize);
+    }
+
+    #[test]
+    fn a_woken_caller_gets_one_turn_while_more_is_due_and_else_all() {
+        let (mut polling, now) = (Polling::new(Duration::from_micros(100)), Instant::now());
+        for is_more_due in [true, false] {
+            polling.advance(now, true, false);
+            polling.give_way(is_more_due);
+            assert_eq!(
+                [(); 3].map(|()| polling.keeps_core(now)),
+                [false, is_more_due, is_more_due]
+            );
+        }
     }
 
     #[test]

@@ -77,6 +77,7 @@ impl Calls {
         self.deadlines.pop().map(|Reverse((_, id))| id)
     }
 
+    #[inline]
     pub(super) fn start(
         &mut self,
         request: Request,

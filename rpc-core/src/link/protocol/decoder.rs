@@ -11,6 +11,7 @@ use crate::kernel::settings::Limits;
 /// How much is read at once when it is not known to belong to a chunk.
 const READ_BYTES: usize = 32 << 10;
 
+/// Messages are boxed, since they are handed on many times before they are read.
 pub(in crate::link) enum Inbound {
     /// A large request is coming. No memory is set aside for it until bytes are next asked for.
     Announced {
@@ -23,7 +24,7 @@ pub(in crate::link) enum Inbound {
         lane: Lane,
         cost: usize,
         was_announced: bool,
-        message: Result<Message>,
+        message: Result<Box<Message>>,
     },
     /// An announced request will not be completed.
     Abandoned {
@@ -32,7 +33,7 @@ pub(in crate::link) enum Inbound {
     },
     Reply {
         id: u64,
-        outcome: Result<Message>,
+        outcome: Result<Box<Message>>,
     },
     Cancel {
         id: u64,

@@ -43,7 +43,7 @@ pub(super) struct PartialMessage {
     /// How many bytes of content are to come.
     pub(super) remaining: usize,
     /// After an error the content is skipped.
-    message: Result<Message>,
+    message: Result<Box<Message>>,
     /// The width and length of the payload, and then of each buffer.
     layout: Vec<(Width, usize)>,
     /// Those that have begun, and how much of the last has come.
@@ -134,15 +134,15 @@ fn parse_description(body: &[u8]) -> Result<Description<'_>, Violation> {
 }
 
 #[inline]
-fn empty_message(description: &Description<'_>, limits: &Limits) -> Result<Message> {
+fn empty_message(description: &Description<'_>, limits: &Limits) -> Result<Box<Message>> {
     let size = description.content_length.saturating_add(description.headers.len());
     limits.check_sizes(size, description.buffer_count())?;
     let headers = Headers::from_bytes(description.headers)?;
-    Ok(Message { headers, ..Message::new(MessageKind::new(description.kind)) })
+    Ok(Box::new(Message { headers, ..Message::new(MessageKind::new(description.kind)) }))
 }
 
 #[inline]
-fn inbound(header: FrameHeader, cost: usize, message: Result<Message>) -> Inbound {
+fn inbound(header: FrameHeader, cost: usize, message: Result<Box<Message>>) -> Inbound {
     let FrameHeader { id, lane, stream, .. } = header;
     match header.frame_type {
         FrameType::Request => {

@@ -34,7 +34,7 @@ struct OpenRequest {
 
 #[derive(Default)]
 struct LaneState {
-    waiting: BTreeMap<u64, Message>,
+    waiting: BTreeMap<u64, Box<Message>>,
     running: usize,
     /// The credit that the peer has spent, and the part of it that is ready to go back.
     spent: usize,
@@ -100,7 +100,7 @@ impl Serving {
     pub(super) fn receive(
         &mut self,
         (id, lane, cost): (u64, Lane, usize),
-        message: Result<Message>,
+        message: Result<Box<Message>>,
         outbox: &mut Outbox,
     ) -> Option<Effect> {
         if self.requests.contains_key(&id) {
@@ -171,7 +171,7 @@ impl Serving {
         id: u64,
         lane: Lane,
         cost: usize,
-        request: Message,
+        request: Box<Message>,
         outbox: &mut Outbox,
     ) -> Effect {
         self.budgets.take(lane, cost);

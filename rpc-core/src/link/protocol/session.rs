@@ -28,9 +28,9 @@ const MESSAGES_PER_WRITE: usize = 96;
 pub(in crate::link) enum Effect {
     Start {
         id: u64,
-        request: Message,
+        request: Box<Message>,
     },
-    Complete(Completion, Result<Message>),
+    Complete(Completion, Result<Box<Message>>),
     Abort(AbortHandle),
     /// There may be room in the queues again.
     Relieve,
@@ -128,6 +128,7 @@ impl Session {
     }
 
     /// Queues a request that is within the limits, and gives its id.
+    #[inline]
     pub(in crate::link) fn call(
         &mut self,
         request: Request,

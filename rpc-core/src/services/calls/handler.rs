@@ -67,8 +67,16 @@ impl std::fmt::Debug for Call {
 }
 
 pub(crate) enum Returned {
-    Reply(Coded<Message>),
+    /// Boxed, since it is passed up through every layer around the handler.
+    Reply(Box<Coded<Message>>),
     Kept(Value),
+}
+
+impl Returned {
+    #[inline]
+    pub(crate) fn reply(reply: Coded<Message>) -> Self {
+        Self::Reply(Box::new(reply))
+    }
 }
 
 /// A request that is about to be handled.
@@ -91,11 +99,12 @@ impl Invocation<'_> {
 
 pub(crate) trait Handler: Send + Sync {
     /// Runs the function, and either encodes its result or, for [`CallForm::Reference`], wraps it.
+    /// It takes the payload and the buffers out of `request`.
     fn run<'a>(
         &'a self,
         invocation: Invocation<'a>,
         call: Call,
-        request: Message,
+        request: &'a mut Message,
     ) -> BoxFuture<'a, Result<Returned>>;
 }
 
@@ -257,12 +266,14 @@ impl<A: Send + 'static, R: Send + Sync + 'static, B: Body<A, R>> Handler for Typ
         &'a self,
         invocation: Invocation<'a>,
         call: Call,
-        request: Message,
+        request: &'a mut Message,
     ) -> BoxFuture<'a, Result<Returned>> {
         Box::pin(async move {
             let registry = Some(&invocation.calls.registry);
             let arguments = coding::decode(registry, self.function.read_arguments, request)?;
-            all_confirmed(arguments.references).await;
+            if !arguments.references.is_empty() {
+                all_confirmed(arguments.references).await;
+            }
             let result = self.body.run(invocation, call, arguments.value).await?;
             let write = self.function.result.map(|(write, _)| write);
             if invocation.form == CallForm::Reference {
@@ -270,9 +281,10 @@ impl<A: Send + 'static, R: Send + Sync + 'static, B: Body<A, R>> Handler for Typ
             }
             let encoded = write
                 .ok_or_else(unsendable::<R>)
-                .and_then(|write| coding::encode(registry, |payload| write(&result, payload)));
+                .and_then(|write| coding::encode(registry, |payload| write(&result, payload)))
+                .map(Returned::reply);
             let dropped = invocation.calls.tasks.try_dispose_here(result);
-            dropped.and(encoded).map(Returned::Reply).map_err(|error| error.with_may_have_run(true))
+            dropped.and(encoded).map_err(|error| error.with_may_have_run(true))
         })
     }
 }

@@ -20,7 +20,6 @@ use crate::kernel::scope::{Ambients, RequestState, Scope, guarded};
 use crate::kernel::tasks::Disposing;
 use crate::services::extension::{CallForm, CallInfo};
 use crate::services::peer_state::PeerState;
-use crate::services::wire::coding::Coded;
 use crate::worker::Worker;
 
 /// What becomes of a request as it arrives.
@@ -76,7 +75,7 @@ impl<'a> Quiet<'a> {
         self,
         worker: &Worker,
         from: &WorkerInfo,
-        request: Message,
+        request: &'a mut Message,
     ) -> BoxFuture<'a, Result<Returned>> {
         let Self { calls, served } = self;
         let call = Call { worker: worker.clone(), caller: from.clone(), scope: Scope::default() };
@@ -101,7 +100,7 @@ impl Admitted<'_> {
         self.stamp.form
     }
 
-    pub(crate) async fn run(&self, worker: &Worker, mut request: Message) -> Result<Returned> {
+    pub(crate) async fn run(&self, worker: &Worker, request: &mut Message) -> Result<Returned> {
         let (calls, from, stamp) = (self.calls, &self.caller.info, &self.stamp);
         let served = self.served.clone()?;
         let has_reply = stamp.form != CallForm::Reference && stamp.priority != Priority::Control;
@@ -113,7 +112,7 @@ impl Admitted<'_> {
             request_bytes: request.size(),
             backlog: has_reply.then_some(&self.caller.backlog),
         };
-        if !served.inlining.allows(&request) {
+        if !served.inlining.allows(request) {
             yield_once().await;
         }
         if self.caller.backlog.is_full(&calls.limits)
@@ -127,7 +126,7 @@ impl Admitted<'_> {
         let state = RequestState { deadline, nested: true, is_late, ..calls.tasks.request_state() };
         let scope = Scope {
             request: state,
-            ambients: self.consult_extensions(worker, served.class, &mut request)?,
+            ambients: self.consult_extensions(worker, served.class, request)?,
         };
 
         let call = Call { worker: worker.clone(), caller: from.clone(), scope: scope.clone() };
@@ -149,7 +148,8 @@ impl Admitted<'_> {
         };
         let mut returned = timed.await.map_err(ran)?;
 
-        if let Returned::Reply(Coded { value: reply, .. }) = &mut returned {
+        if let Returned::Reply(coded) = &mut returned {
+            let reply = &mut coded.value;
             let mut on_reply =
                 || scope.ambients.iter().try_for_each(|ambient| ambient.on_reply(from, reply));
             let checked = guarded(&mut on_reply)
@@ -175,7 +175,9 @@ impl Admitted<'_> {
         let call = CallInfo { worker, peer, function: function.as_str(), form, control };
         let mut ambients = Ambients::new();
         for extension in self.calls.extensions.iter() {
-            ambients.extend(guarded(|| extension.on_request(&call, request))??);
+            if let Some(ambient) = guarded(|| extension.on_request(&call, request))?? {
+                ambients.push(ambient);
+            }
         }
         Ok(ambients)
     }

@@ -65,8 +65,9 @@ impl Calls {
         };
         let (promise, receiver) = oneshot();
         let canceller = prepared.send(move |pending, reply| {
-            let decoded = reply.and_then(|reply| {
-                let decoded = coding::decode(Some(&pending.calls.registry), read_result, reply);
+            let decoded = reply.and_then(|mut reply| {
+                let decoded =
+                    coding::decode(Some(&pending.calls.registry), read_result, &mut reply);
                 decoded.map_err(|error| pending.attribute(error.with_may_have_run(true)))
             });
             pending.record_stats(decoded.is_err());

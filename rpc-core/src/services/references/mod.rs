@@ -94,7 +94,7 @@ impl Handler for Fetch {
         &'a self,
         invocation: Invocation<'a>,
         _: Call,
-        request: Message,
+        request: &'a mut Message,
     ) -> BoxFuture<'a, Result<Returned>> {
         Box::pin(async move {
             let registry = Some(invocation.calls.registry());
@@ -102,7 +102,7 @@ impl Handler for Fetch {
                 coding::decode(registry, cbor::read, request)?.value;
             let value = handle.value().await?;
             value.check_type(&expected)?;
-            coding::encode(registry, |payload| value.write(payload)).map(Returned::Reply)
+            coding::encode(registry, |payload| value.write(payload)).map(Returned::reply)
         })
     }
 }

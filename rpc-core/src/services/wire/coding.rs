@@ -70,13 +70,14 @@ pub(crate) fn encode(
     Ok(Coded { value: Message { payload, buffers, ..Message::default() }, references })
 }
 
+/// Takes the payload and the buffers out of `message`.
 #[inline]
 pub(crate) fn decode<T>(
     registry: Option<&Registry>,
     read: ReadFn<T>,
-    message: Message,
+    message: &mut Message,
 ) -> Result<Coded<T>> {
-    let Message { payload, buffers, .. } = message;
+    let (payload, buffers) = (mem::take(&mut message.payload), mem::take(&mut message.buffers));
     let table = (!buffers.is_empty()).then(|| {
         let received = buffers.into_iter().map(Received::Buffer).collect();
         Box::new(Table { received, ..Table::default() })
@@ -110,6 +111,7 @@ fn with_table<T>(
     }
 }
 
+#[inline]
 fn swap_coding(coding: Option<Coding>) -> Option<Coding> {
     CODING.replace(coding)
 }

@@ -193,7 +193,7 @@ mod tests {
         let place = arrived.as_bytes().as_ptr();
         message.buffers = vec![arrived];
         let received =
-            coding::decode(None, cbor::read::<Numbers<f32>, _>, message)?.value.into_vec();
+            coding::decode(None, cbor::read::<Numbers<f32>, _>, &mut message)?.value.into_vec();
         assert_eq!((received.as_ptr().cast(), &received[..]), (place, &sent[..]));
         Ok(())
     }

@@ -43,9 +43,9 @@ impl Packed {
 
     /// Decodes it. This may be done while another value is being decoded.
     pub fn unpack<T: Wire<M>, M>(self) -> Result<T> {
-        let message =
+        let mut message =
             Message { payload: self.payload, buffers: self.buffers, ..Message::default() };
-        Ok(coding::decode(None, cbor::read::<T, M>, message)?.value)
+        Ok(coding::decode(None, cbor::read::<T, M>, &mut message)?.value)
     }
 }
 

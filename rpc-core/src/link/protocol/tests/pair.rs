@@ -176,9 +176,11 @@ impl End {
                 Effect::Start { id, request } => {
                     let (abort, _) = AbortHandle::new_pair();
                     assert!(self.session.attach(id, abort.clone()));
-                    self.handlers.push((id, request, abort));
+                    self.handlers.push((id, *request, abort));
                 }
-                Effect::Complete(completion, outcome) => completion.complete(outcome),
+                Effect::Complete(completion, outcome) => {
+                    completion.complete(outcome.map(|reply| *reply))
+                }
                 Effect::Abort(handler) => handler.abort(),
                 Effect::Relieve => self.reliefs += 1,
                 Effect::PeerLeaves(cause) => self.goodbye = Some(cause),

@@ -6,9 +6,10 @@
 //! - An `f32` that is a signalling NaN keeps its bits.
 //!
 //! ciborium's own reader cannot be taught those. It also refuses long names, keys that are not text
-//! in a flattened map, and `()` wherever serde buffers. So only its layer of headers is used here.
+//! in a flattened map, and `()` wherever serde buffers. So only its headers are used here.
 
 mod access;
+mod head;
 mod reader;
 #[cfg(test)]
 mod tests;

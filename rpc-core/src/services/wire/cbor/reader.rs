@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use ciborium_ll::{Decoder, Header, simple, tag};
+use ciborium_ll::{Header, simple, tag};
 use serde::de::value::SeqDeserializer;
 use serde::de::{Deserialize, Deserializer, Error as _, Unexpected, Visitor};
 
 use super::access::{Items, Tag, Variant};
 use super::{
     BREAK, Depth, FLOAT_32, Fault, MAX_NESTING, MAX_OPTIONS, NULL, SOME, SOME_TAG, TAG_ENUM,
-    UNDEFINED, is_signalling,
+    UNDEFINED, head, is_signalling,
 };
 
 pub(super) type Result<T> = std::result::Result<T, Fault>;
@@ -47,7 +47,7 @@ impl<'de> Reader<'de> {
 
     #[inline]
     fn header(&mut self) -> Result<Header> {
-        Decoder::from(&mut self.rest).pull().map_err(|_| Fault::Malformed)
+        head::read(&mut self.rest)
     }
 
     /// Passes tags that a type has not asked for, and gives the header that follows without passing it.
@@ -55,7 +55,7 @@ impl<'de> Reader<'de> {
     fn peek(&mut self) -> Result<(Header, &'de [u8])> {
         loop {
             let mut after = self.rest;
-            match Decoder::from(&mut after).pull().map_err(|_| Fault::Malformed)? {
+            match head::read(&mut after)? {
                 Header::Tag(number) if !matches!(number, tag::BIGPOS | tag::BIGNEG) => {
                     self.rest = after;
                 }
@@ -163,7 +163,7 @@ impl<'de> Reader<'de> {
 
     /// Whether a string of bytes that fits in 128 bits comes next.
     fn has_short_bytes(&self) -> bool {
-        matches!(Decoder::from(self.rest).pull(), Ok(Header::Bytes(Some(..=16))))
+        matches!(head::read(&mut &*self.rest), Ok(Header::Bytes(Some(..=16))))
     }
 }
 

@@ -1,12 +1,12 @@
 //! serde's data model as CBOR.
 
-use ciborium_ll::{Encoder, Header, simple, tag};
+use ciborium_ll::{Header, simple, tag};
 use serde::ser::{self, Error as _, Serialize, Serializer};
 
 use super::reader::Reader;
 use super::{
     BREAK, Depth, FLOAT_32, Fault, MAX_NESTING, MAX_OPTIONS, NULL, SOME, SOME_TAG, TAG_ENUM,
-    TAGGED, UNTAGGED, is_signalling,
+    TAGGED, UNTAGGED, head, is_signalling,
 };
 
 type Result<T = ()> = std::result::Result<T, Fault>;
@@ -25,7 +25,7 @@ impl<'a> Writer<'a> {
 
     #[inline]
     fn header(&mut self, header: Header) -> Result {
-        Encoder::from(&mut *self.bytes).push(header).map_err(Fault::custom)
+        head::write(header, self.bytes)
     }
 
     /// Writes the magnitude of an integer that does not fit in a header.
