@@ -8,7 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::{Arc, OnceLock, Weak};
 
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, CustomOp1, Device, Layout, Shape, Storage, Tensor};
+use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Shape, Storage, Tensor};
 use futures_util::FutureExt;
 use gradwire_autograd_core::engine::{Engine, Receipt, Sweep, TensorId, on_large_stack};
 use gradwire_core::{Error, ErrorKind, Result};
@@ -78,7 +78,7 @@ impl Drop for Restore {
 
 fn differentiate(sweep: &Sweep<Candle>) -> Result<()> {
     let _outer = Restore(ACTIVE.replace(Some(Active { sweep: sweep.clone(), failure: None })));
-    let (joint, _) = join(sweep.roots()).map_err(error)?;
+    let joint = start(sweep)?;
     let nodes = joint.sorted_nodes();
     if nodes.len() > SHALLOW_OPERATIONS {
         sweep.keep_roots();
@@ -95,6 +95,20 @@ fn differentiate(sweep: &Sweep<Candle>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The tensor at which candle is to begin, with its own gradient of ones.
+fn start(sweep: &Sweep<Candle>) -> Result<Tensor> {
+    match sweep.roots() {
+        // That is how most passes begin, and it needs no op of ours.
+        [loss] if sweep.is_ready() && (loss.rank(), loss.dtype()) == (0, DType::F32) => {
+            let seed = seed(sweep, 0)?;
+            let is_one = seed.to_scalar::<f32>().map_err(error)? == 1.0;
+            if is_one { Ok(loss.clone()) } else { loss * seed.detach() }
+        }
+        roots => join(roots).map(|(joint, _)| joint),
+    }
+    .map_err(error)
 }
 
 pub(super) fn trace(

@@ -38,7 +38,9 @@ pub(super) fn check_supported(description: &Description) -> Result<()> {
     match (description.layout(), description.device()) {
         (Layout::Contiguous, Device::Cpu) => Ok(()),
         (layout, device) => {
-            let message = format!("candle cannot receive a {layout:?} tensor on {device:?}");
+            let message = format!(
+                "candle receives only contiguous tensors on the CPU, and this is {layout:?} on {device:?}"
+            );
             Err(Error::new(ErrorKind::Decode, message))
         }
     }

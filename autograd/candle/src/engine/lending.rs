@@ -12,12 +12,13 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use bytemuck::cast_slice;
+use bytemuck::{Pod, cast_slice};
 use bytes::Bytes;
 use candle_core::{
     CpuStorage, CustomOp1, DType, Device, Error, Layout, Result, Shape, Storage, StorageRef, Tensor,
 };
 use gradwire_autograd_core::engine::StorageId;
+use gradwire_core::{Buffer, Width};
 use rustc_hash::FxHashMap;
 
 use crate::float::on_cpu;
@@ -73,7 +74,11 @@ pub(super) fn storage_id(storage: &CpuStorage) -> StorageId {
 }
 
 /// The tensor's own `size` bytes, and the storage that they lock if others may share it.
-pub(super) fn elements(tensor: &Tensor, size: usize) -> Result<(Bytes, Option<StorageId>)> {
+pub(super) fn elements(
+    tensor: &Tensor,
+    size: usize,
+    width: Width,
+) -> Result<(Buffer, Option<StorageId>)> {
     let small = size < FEWEST_BYTES_TO_LEND || tensor.dtype() == DType::F8E4M3;
     // Any variable may be written, even one that is no weight.
     let in_place =
@@ -91,23 +96,31 @@ pub(super) fn elements(tensor: &Tensor, size: usize) -> Result<(Bytes, Option<St
         None => Arc::new(Locked::new(source, |source| source.storage_and_layout().0)),
     };
     let storage = locked.borrow_dependent();
-    if small || !may_be_lent(storage) {
+    if small {
         return Ok((copy(storage, range)?, None));
+    }
+    if !may_be_lent(storage) {
+        // As `Bytes`, so that clones of the message share it.
+        return Ok((Buffer::from_bytes(copy(storage, range)?.into_bytes(), width), None));
     }
     bytes_of(storage).get(range.clone()).ok_or_else(overrun)?;
     let lent = in_place.then_some(storage_id(on_cpu(storage)?));
     lent.inspect(|&id| Loans::record(id, &locked));
-    Ok((Bytes::from_owner(Lent { locked, range }), lent))
+    Ok((Buffer::from_bytes(Bytes::from_owner(Lent { locked, range }), width), lent))
 }
 
-fn copy(storage: &Storage, range: Range<usize>) -> Result<Bytes> {
-    let bytes = match storage {
-        Storage::Cpu(CpuStorage::F8E4M3(all)) => {
-            all.get(range).map(|own| own.iter().map(|element| element.to_bits()).collect())
-        }
-        storage => bytes_of(storage).get(range).map(Bytes::copy_from_slice),
+fn copy(storage: &Storage, range: Range<usize>) -> Result<Buffer> {
+    let Storage::Cpu(storage) = storage else { return Err(overrun()) };
+    let buffer = match storage {
+        CpuStorage::F8E4M3(all) => (all.get(range))
+            .map(|own| Buffer::from_vec(own.iter().map(|element| element.to_bits()).collect())),
+        storage => with_vector!(storage, all => copy_bytes(all, range), else None),
     };
-    bytes.ok_or_else(overrun)
+    buffer.ok_or_else(overrun)
+}
+
+fn copy_bytes<T: Pod>(all: &[T], Range { start, end }: Range<usize>) -> Option<Buffer> {
+    Some(Buffer::from_vec(all.get(start / size_of::<T>()..end / size_of::<T>())?.to_vec()))
 }
 
 fn bytes_of(storage: &Storage) -> &[u8] {

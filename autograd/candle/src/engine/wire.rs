@@ -32,10 +32,11 @@ impl Foreign<Candle> for Tensor {
 }
 
 fn export(tensor: &Tensor, description: &Description) -> Result<Buffers> {
-    let size = description.values_bytes();
-    let (bytes, lent) =
-        if size == 0 { (Bytes::new(), None) } else { elements(tensor, size).map_err(error)? };
-    let mut buffer = Buffer::from_bytes(bytes, description.element_type().width());
+    let (size, width) = (description.values_bytes(), description.element_type().width());
+    let (mut buffer, lent) = match size {
+        0 => (Buffer::from_bytes(Bytes::new(), width), None),
+        _ => elements(tensor, size, width).map_err(error)?,
+    };
     mark_outgoing::<Candle>(&mut buffer, tensor, lent);
     Ok(Buffers::new(buffer))
 }

@@ -15,7 +15,7 @@ use super::headers::Origin;
 use super::record::Recorded;
 use super::state::WorkerState;
 use super::tape::{Closing, Tape};
-use crate::engine::Engine;
+use crate::engine::{Engine, on_large_stack};
 use crate::ids::{ContextId, ContextSerial};
 
 /// "This context has closed."
@@ -112,7 +112,10 @@ impl<E: Engine> WorkerState<E> {
             enrol::<E>(worker, opener.clone(), Vec::new());
         }
         self.stacks.make_current();
-        drop(tape.and_then(|tape| close(worker, &tape, told_by)));
+        if let Some(recorded) = tape.and_then(|tape| close(worker, &tape, told_by)) {
+            // Otherwise each of its tensors would change stacks for itself.
+            on_large_stack(|| drop(recorded));
+        }
     }
 
     pub(super) fn peer_gone(&self, worker: &Worker, peer: &WorkerInfo) {

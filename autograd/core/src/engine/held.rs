@@ -23,7 +23,7 @@ impl<E: Engine> Held<E> {
     }
 
     pub(crate) fn extend(&mut self, tensors: &[E::Tensor]) {
-        self.0.extend(tensors.iter().cloned());
+        tensors.iter().for_each(|tensor| self.0.push(tensor.clone()));
     }
 
     pub(crate) fn reverse(&mut self) {
