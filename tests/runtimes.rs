@@ -86,3 +86,26 @@ fn workers_share_a_programs_own_single_thread() -> Result<(), Failure> {
         })
     })
 }
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_program_makes_the_threads_for_blocking_work() -> Result<(), Failure> {
+    const THREAD: RemoteFn<(), Option<String>> = RemoteFn::new("thread");
+    in_time(|| {
+        let named = |work| thread::Builder::new().name("own".into()).spawn(work).map(drop);
+        let refused = |_| Err(std::io::Error::other("no thread today"));
+        let runtimes = [
+            gradwire::runtime::Tokio::new()?.with_threads(named),
+            gradwire::runtime::Tokio::new()?.with_threads(refused),
+        ];
+        let builders = ["a", "b"].into_iter().zip(runtimes).map(|(name, runtime)| {
+            worker(name, Arc::new(runtime))
+                .serve_blocking(THREAD, |_, ()| Ok(thread::current().name().map(String::from)))
+        });
+        let workers = block_on(form(builders.collect()))?;
+        assert_eq!(workers[1].call_blocking("a", THREAD, ())?.as_deref(), Some("own"));
+        let error = workers[0].call_blocking("b", THREAD, ()).expect_err("it has no thread");
+        assert!(error.to_string().contains("no thread today"), "{error}");
+        Ok(block_on(join_all(workers.iter().map(Worker::shutdown))).map(drop)?)
+    })
+}

@@ -27,6 +27,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(all_gather_times_out_for_all, "GROUP-14"),
             case!(barrier_waits_for_the_last, "GROUP-15"),
             case!(barriers_among_some, "GROUP-16"),
+            case!(all_gathers_among_some, "GROUP-21"),
             case!(barriers_from_several_threads, "GROUP-17"),
             case!(collectives_outlast_broken_links, "GROUP-13", "FAULT-1").with_faults(),
             case!(an_arrival_outlasts_many_broken_links, "GROUP-13", "FAULT-1").with_faults(),
@@ -106,6 +107,22 @@ async fn barriers_among_some(rig: &Rig) -> Outcome {
     for outcome in all_outcomes([waiting, Box::pin(c.barrier_among(&cb, None))]).await {
         outcome?;
     }
+    Ok(())
+}
+
+async fn all_gathers_among_some(rig: &Rig) -> Outcome {
+    let [a, b, c, d, _e] = rig.workers(|builder| builder).await?;
+    let set = |members: &[&Worker]| Vec::from_iter(members.iter().map(|one| one.info().clone()));
+    let values = |pairs: [(&str, u8); 2]| BTreeMap::from(pairs.map(|(name, it)| (name.into(), it)));
+    let (bc, cb, bd) = (set(&[&b, &c]), set(&[&c, &b]), set(&[&b, &d]));
+    let mut waiting = Box::pin(b.all_gather_among(&bc, 1u8, None));
+    assert!(within(BRIEF, &mut waiting).await.is_none());
+    let others = [b.all_gather_among(&bd, 2u8, None), d.all_gather_among(&bd, 3, None)];
+    assert_eq!(join_all(others).await?, [(); 2].map(|()| values([("b", 2), ("d", 3)])));
+    assert!(a.all_gather_among(&set(&[&a]), 4u8, None).await?.values().eq(&[4]));
+    fails_with(a.all_gather_among(&bd, 5u8, None).await, ErrorKind::Invalid, &["`a`"]);
+    let gathered = join_all([waiting, Box::pin(c.all_gather_among(&cb, 6, None))]).await?;
+    assert_eq!(gathered, [(); 2].map(|()| values([("b", 1), ("c", 6)])));
     Ok(())
 }
 

@@ -4,7 +4,9 @@ use std::thread;
 use std::time::Duration;
 
 use futures_util::future::poll_immediate;
-use gradwire_core::{Destination, ErrorKind, Priority, RRef, RemoteFn, Worker, block_on, join_all};
+use gradwire_core::{
+    Destination, ErrorKind, Priority, RRef, RemoteFn, Worker, block_on, block_within, join_all,
+};
 
 use super::blob::{Blob, KIB};
 use super::probe::*;
@@ -29,6 +31,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(dropped_call_never_leaves_the_queue, "CALL-25"),
             case!(detached_call_runs_to_its_end, "CALL-25"),
             case!(calls_are_dropped_at_every_stage, "CALL-25"),
+            case!(limited_wait_can_be_taken_up_again, "CALL-40"),
         ],
     )
 }
@@ -286,5 +289,21 @@ async fn calls_are_dropped_at_every_stage(rig: &Rig) -> Outcome {
         assert_eq!(a.call("b", ECHO, polls).await?, polls);
     }
     assert_eq!(a.call("b", MIRROR, blob.clone()).await?, blob);
+    Ok(())
+}
+
+async fn limited_wait_can_be_taken_up_again(rig: &Rig) -> Outcome {
+    let (probe, [a, _b]) = probed(rig).await?;
+    let mut held = a.call("b", HOLD, 7);
+    probe.started.reached(1).await;
+    for limit in [Duration::ZERO, BRIEF] {
+        assert!(block_within(limit, &mut held).is_none());
+    }
+    assert!(block_within(BRIEF, a.call("b", HOLD, 8)).is_none());
+    eventually("only the call that was given away has ended", || count(&a, "calls.open") == 1)
+        .await?;
+    probe.gate.open();
+    assert_eq!(block_within(Duration::MAX, &mut held).transpose()?, Some(7));
+    assert_eq!(block_within(Duration::ZERO, async { 9 }), Some(9));
     Ok(())
 }

@@ -6,12 +6,15 @@ mod bounds;
 mod calls;
 mod collectives;
 mod deaths;
+mod deferred;
 mod faults;
 mod flow;
 mod foreign;
+mod founding;
 mod futures;
 mod gradients;
 mod groups;
+mod labels;
 mod late_claims;
 mod leaving;
 mod limits;
@@ -47,10 +50,13 @@ pub(crate) fn all() -> Vec<Case> {
         limits::cases(),
         calls::cases(),
         futures::cases(),
+        deferred::cases(),
+        labels::cases(),
         nested::cases(),
         groups::cases(),
         routes::cases(),
         open_groups::cases(),
+        founding::cases(),
         collectives::cases(),
         stopping::cases(),
         sync::cases(),

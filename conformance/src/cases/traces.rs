@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gradwire_autograd::{Context, install};
 use gradwire_core::trace::{Record, RecordKind, Trace, TraceId};
-use gradwire_core::{Builder, ErrorKind, RemoteFn, Worker, join_all};
+use gradwire_core::{Builder, Destination, ErrorKind, RemoteFn, Worker, join_all};
 use serde_json::Value;
 use tracing::{Instrument, info, info_span};
 
@@ -16,6 +16,7 @@ use crate::tiny::{Tensor, Tiny};
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(each_form_of_call_is_one_span, "OBS-5"),
+        case!(both_spans_have_the_label, "OBS-10"),
         case!(handlers_nest_under_their_own_calls, "OBS-6"),
         case!(backward_pass_shows_its_steps, "OBS-8"),
         case!(export_has_every_process_on_one_clock, "OBS-9").with_process(member),
@@ -128,6 +129,18 @@ async fn each_form_of_call_is_one_span(rig: &Rig) -> Outcome {
     }
     let failed = named(&trace, RecordKind::Call, "fail")[0];
     assert!(failed.field("error").is_some_and(|error| error.contains("as asked")), "{failed:?}");
+    Ok(())
+}
+
+async fn both_spans_have_the_label(rig: &Rig) -> Outcome {
+    let workers: [_; 2] = rig.workers(|builder| serve(rig, builder)).await?;
+    workers[0].call("b".target().labelled("model.forward"), WHICH, ()).await?;
+    let trace = gather(rig, &workers).await?;
+    for (kind, worker) in [(RecordKind::Call, "a"), (RecordKind::Handler, "b")] {
+        let spans = named(&trace, kind, "model.forward");
+        assert_eq!(Vec::from_iter(spans.into_iter().map(Record::worker)), [worker]);
+        assert!(named(&trace, kind, "which").is_empty());
+    }
     Ok(())
 }
 

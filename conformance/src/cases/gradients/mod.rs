@@ -6,7 +6,10 @@ mod failures;
 mod foreign;
 mod graphs;
 mod growth;
+mod hosting;
 mod lab;
+#[cfg(feature = "candle")]
+mod layouts;
 mod math;
 mod passes;
 mod random;
@@ -31,12 +34,16 @@ macro_rules! engine_case {
 use engine_case;
 
 pub(super) fn cases() -> Vec<Case> {
-    let watched = family("gradients", growth::cases().into_iter().chain(foreign::cases()));
+    let watched = family(
+        "gradients",
+        [growth::cases(), foreign::cases(), hosting::cases()].into_iter().flatten(),
+    );
     let cases = on::<Tiny>().chain(watched);
     #[cfg(feature = "candle")]
     let cases = cases
         .chain(on::<gradwire_autograd::candle::Candle>())
         .chain(tensors::cases())
+        .chain(layouts::cases())
         .chain(recordings::cases());
     cases.collect()
 }

@@ -6,16 +6,18 @@ use std::time::Duration;
 use gradwire_autograd::candle::candle_core::{DType, Device, Tensor, Var};
 use gradwire_autograd::candle::{self, WorkerExt};
 use gradwire_core::{
-    Ambient, Buffer, CallInfo, Destination, Extension, HeaderId, Message, RemoteFn, ReplyHook,
-    Result, Width, Worker,
+    Ambient, Buffer, CallInfo, Destination, ErrorKind, Extension, HeaderId, Message, RemoteFn,
+    ReplyHook, Result, Width, Worker,
 };
 use parking_lot::Mutex;
 
-use crate::harness::{Case, Outcome, Rig, case, family};
+use super::layouts::Array;
+use crate::harness::{Case, Outcome, Rig, case, fails_with, family};
 
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(tensors_are_written_and_read_as_recorded, "CALL-34"),
+        case!(layouts_are_written_and_read_as_recorded, "CALL-34"),
         case!(headers_are_written_as_recorded, "CALL-34"),
     ];
     family("tensors", cases.map(Case::once))
@@ -52,6 +54,14 @@ const LIST_PAYLOAD: &[u8] = b"\x84\xa1\x67$tensor\x84\x00\x80\x00\xf6\
       \xa1\x67$tensor\x84\x00\x82\x00\x19\x01\x2c\x02\xf6\
       \xa1\x67$tensor\x84\x00\x80\x00\xf6";
 const LIST_BUFFERS: [&[u8]; 3] = [b"\x09", b"\x01\x03\x02\x04", b""];
+
+/// [`Array::strided`], and [`Array::sparse`] of two elements, whose indices come first among the buffers.
+const STRIDED_PAYLOAD: &[u8] =
+    b"\xa1\x67$tensor\x84\x04\x82\x02\x02\x00\x82\xa1\x67Strided\x82\x01\x02\xf6";
+const SPARSE_PAYLOAD: &[u8] = b"\xa1\x67$tensor\x84\x04\x82\x04\x19\x01\x2c\x01\
+      \x82\xa1\x66Sparse\xa3\x6adimensions\x02\x65count\x02\x6cis_coalesced\xf5\x00";
+
+const ARRAY: RemoteFn<Array, Array> = RemoteFn::new("array");
 
 /// Each describes the tensors that it is given.
 const ONE: RemoteFn<Tensor, String> = RemoteFn::new("one");
@@ -120,6 +130,7 @@ async fn start(rig: &Rig) -> Outcome<([Worker; 2], Arc<Playback>)> {
     let workers = rig.workers(|builder| {
         (candle::install(builder).extension(playback.clone()))
             .serve(ONE, |_, tensor| async move { describe(&[tensor]) })
+            .serve(ARRAY, |_, array| async move { Ok(array) })
             .serve(LIST, |_, tensors| async move { describe(&tensors) })
     });
     Ok((workers.await?, playback))
@@ -149,6 +160,25 @@ async fn tensors_are_written_and_read_as_recorded(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+async fn layouts_are_written_and_read_as_recorded(rig: &Rig) -> Outcome {
+    let ([a, _b], playback) = start(rig).await?;
+    let bytes = |numbers: &[i64]| Vec::from_iter(numbers.iter().flat_map(|it| it.to_le_bytes()));
+    let (values, indices) = (bytes(&[5, 6]), bytes(&[1, 2, 299, 298]));
+    for (array, payload, buffers) in [
+        (Array::strided(), STRIDED_PAYLOAD, &[&bytes(&[1, 2, 3, 4])[..]][..]),
+        (Array::sparse(2), SPARSE_PAYLOAD, &[&indices, &values]),
+    ] {
+        a.call("b", ARRAY, array.clone()).await?;
+        playback.assert_sent(payload, 8, buffers);
+        playback.play(payload, 8, buffers);
+        assert_eq!(a.call("b", ARRAY, Array::sparse(0)).await?, array);
+    }
+    playback.play(SPARSE_PAYLOAD, 8, &[&bytes(&[1, 2, 299, 300]), &values]);
+    let outside = a.call("b", ARRAY, Array::sparse(0)).await;
+    fails_with(outside, ErrorKind::Decode, &["index outside its shape"]);
+    Ok(())
+}
+
 async fn headers_are_written_as_recorded(rig: &Rig) -> Outcome {
     let ([_a, b], playback) = start(rig).await?;
     let number = |bytes: &[u8]| bytes.try_into().map(u64::from_le_bytes);
@@ -168,6 +198,9 @@ async fn headers_are_written_as_recorded(rig: &Rig) -> Outcome {
         .created()
         .await?;
     assert_eq!(stamp()?.1, b"\x05\x04\x03\x02\x01\0\0\0\x02\0");
+    assert_eq!(playback.header(1), b"");
+    b.call("a".target().labelled("f\u{e9}"), LIST, Vec::new()).await?;
+    assert_eq!(playback.header(1), b"f\xc3\xa9");
 
     let constant = Tensor::new(0f32, &Device::Cpu)?;
     let [x, y] =

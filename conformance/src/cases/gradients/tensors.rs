@@ -33,6 +33,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(a_write_between_two_lent_views, "CALL-8").once(),
             case!(operators_in_every_form, "CALL-10"),
             case!(operators_take_part_in_gradients, "CALL-10", "GRAD-11"),
+            case!(remote_scalar_gets_its_own_seed, "GRAD-4").once(),
             case!(operator_mistakes_have_their_own_errors, "CALL-10"),
             case!(shapes_must_fit_their_bytes, "FAULT-17"),
         ],
@@ -445,5 +446,24 @@ async fn shapes_must_fit_their_bytes(rig: &Rig) -> Outcome {
         fails_with(a.call("b", FORGE, forged).await, kind, &[words]);
     }
     assert_eq!(a.call("b", FORGE, vec![Forged(F32, vec![2, 3], 24)]).await?, 6);
+    Ok(())
+}
+
+/// The engine has a shorter way for a sweep from one `f32` scalar, and a shorter still if its seed is 1.
+async fn remote_scalar_gets_its_own_seed(rig: &Rig) -> Outcome {
+    const SQUARES: RemoteFn<Tensor, Tensor> = RemoteFn::new("squares");
+    let serve = |builder| {
+        candle::install(builder).serve(SQUARES, |_, x| async move { Ok(x.sqr()?.sum_all()?) })
+    };
+    let ([a, _b], x) = (rig.workers(serve).await?, Var::new(&[1f32, 2.0], CPU)?.into_inner());
+    for factor in [1f32, -3.0] {
+        let gradient = a.autograd(async |context| {
+            context
+                .backward(&(a.call("b", SQUARES, x.clone()).await? * f64::from(factor))?)
+                .await?;
+            Ok(context.gradient(&x)?.ok_or("it has a gradient")?.to_dense()?.to_vec1::<f32>()?)
+        });
+        assert_eq!(gradient.await?, [2.0 * factor, 4.0 * factor]);
+    }
     Ok(())
 }

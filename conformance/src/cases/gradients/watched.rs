@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use gradwire_autograd::Engine;
 use gradwire_autograd::engine::{Role, Sweep, TensorId};
-use gradwire_core::Result;
 use gradwire_core::wire::Foreign;
+use gradwire_core::{BoxFuture, Result};
 use parking_lot::Mutex;
 use serde::{Deserializer, Serializer};
 
@@ -41,6 +41,10 @@ type Watcher = Arc<dyn Fn(Act) + Send + Sync>;
 /// An engine's methods have no `self`. Each case has a process of its own.
 static WATCHER: Mutex<Option<Watcher>> = Mutex::new(None);
 
+type Backward = Arc<dyn Fn(Sweep<Watched>) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
+static BACKWARD: Mutex<Option<Backward>> = Mutex::new(None);
+
 /// The watcher is called until this is dropped.
 #[must_use]
 pub(super) struct Watching;
@@ -50,9 +54,18 @@ pub(super) fn watch(watcher: impl Fn(Act) + Send + Sync + 'static) -> Watching {
     Watching
 }
 
+/// Has `backward` run in place of the engine's own.
+pub(super) fn take_over<F: Future<Output = Result<()>> + Send + 'static>(
+    backward: impl Fn(Sweep<Watched>) -> F + Send + Sync + 'static,
+) -> Watching {
+    *BACKWARD.lock() = Some(Arc::new(move |sweep| Box::pin(backward(sweep))));
+    Watching
+}
+
 impl Drop for Watching {
     fn drop(&mut self) {
         let _watcher = WATCHER.lock().take();
+        let _backward = BACKWARD.lock().take();
     }
 }
 
@@ -150,7 +163,11 @@ impl Engine for Watched {
 
     async fn backward(sweep: Sweep<Self>) -> Result<()> {
         report(Act::Backward);
-        tiny::backward(sweep).await
+        let other = BACKWARD.lock().clone();
+        match other {
+            Some(backward) => backward(sweep).await,
+            None => tiny::backward(sweep).await,
+        }
     }
 
     fn accumulate(total: &Handle, more: &Handle) -> Result<Handle> {
