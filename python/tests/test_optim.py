@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from gradwire import autograd, rpc
+from gradwire.nn import RemoteModule
 from gradwire.optim import DistributedOptimizer
 
 # Interleaved, and with the caller among them, so that a share's order is not the whole's.
@@ -441,3 +442,37 @@ def test_torchs_own_classes_do_not_load_the_compiler():
         assert weight < 1 and "torch._dynamo" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
+
+
+def train_layers(module, steps):
+    optimizer = DistributedOptimizer(optim.Adam, module.remote_parameters())
+    for _ in range(steps):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [module(torch.ones(2, 8, requires_grad=True)).sum()])
+            optimizer.step(context_id)
+    return int(optimizer.state_dict()["state"][0]["step"])
+
+
+def layers():
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(20)))
+
+
+def test_steps_overlap_other_trainers_passes(group):
+    def drive():
+        module = RemoteModule("w0", layers)
+        runs = [rpc.rpc_async(rank, train_layers, (module, 60)) for rank in (1, 2, 3)]
+        assert torch.futures.wait_all(runs) == [60] * 3
+
+    group(drive, size=4)
+
+
+def test_a_graph_outside_any_context_still_notices_a_step(group):
+    def drive():
+        parameter = weight(0)
+        optimizer = DistributedOptimizer(optim.SGD, [rpc.RRef(parameter)])
+        loss = parameter.square().sum()
+        step_with(optimizer, rpc.RRef(parameter))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    group(drive, size=1)
