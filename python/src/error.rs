@@ -34,7 +34,8 @@ fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
         ErrorKind::UnknownWorker => "could not find destination: ",
         _ => "",
     };
-    let exception = RpcError::new_err(format!("{opening}{error}"));
+    let text = error.to_string().replace("`Graph::Keep`", "`retain_graph=True`");
+    let exception = RpcError::new_err(format!("{opening}{text}"));
     exception.value(py).setattr("kind", format!("{:?}", error.kind()))?;
     exception.value(py).setattr("may_have_run", error.may_have_run())?;
     Ok(exception)

@@ -10,11 +10,16 @@ The workers are `w0`, `w1` and so on. `drive` runs on `w0`, and may be a closure
 others is pickled by name, so that must be at the top of its module.
 """
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
+import random
+import socket
+import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -25,7 +30,7 @@ import pytest
 
 from gradwire import rpc
 
-LIMIT_SECONDS = 120
+LIMIT_SECONDS = 240
 
 
 @pytest.fixture(autouse=True)
@@ -99,5 +104,33 @@ def group(tmp_path):
             rpc.shutdown(graceful=not doomed)
 
         run_forked(worker, size, doomed)
+
+    return run
+
+
+@pytest.fixture
+def port():
+    """A port on loopback that was free a moment ago, under those that the system gives out."""
+    for candidate in random.sample(range(20_000, 30_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", candidate)):
+            return candidate
+    raise AssertionError("no port is free")
+
+
+@pytest.fixture
+def script(tmp_path):
+    """`script(source, *before, **variables)` runs a program, and gives its `CompletedProcess`."""
+
+    def run(source, *before, arguments=(), **variables):
+        (path := tmp_path / "program.py").write_text(textwrap.dedent(source))
+        command = [sys.executable, *before, path, *arguments]
+        return subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=os.environ | variables,
+            timeout=LIMIT_SECONDS,
+            capture_output=True,
+            text=True,
+        )
 
     return run

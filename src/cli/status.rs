@@ -17,7 +17,7 @@ const CALLS_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Where the group meets, such as `node1:29500`.
+    /// Where the group meets, such as `node1:29500`. For Python, `MASTER_ADDR:MASTER_PORT`.
     address: Address,
     /// The group's name, if it has one.
     #[arg(long, value_name = "NAME")]
@@ -67,8 +67,14 @@ async fn join(options: &Options) -> crate::Result<Worker> {
     let runtime = (RuntimeKind::Tokio.start())
         .or_else(|error| others.into_iter().find_map(|kind| kind.start().ok()).ok_or(error))?;
     let visitor = || crate::worker("status").runtime(runtime.clone());
+    // At a Python program's `MASTER_PORT` there is torch's store, which knows where the group is.
+    let published = match options.address.scheme() {
+        None | Some("tcp") => Group::published_by_python(&runtime, &options.address).await,
+        Some(_) => None,
+    };
+    let address = published.as_ref().unwrap_or(&options.address);
     let group = || {
-        let group = Group::visit(options.address.clone()).join_timeout(options.timeout);
+        let group = Group::visit(address.clone()).join_timeout(options.timeout);
         options.group.iter().fold(group, Group::named)
     };
     let refusal = match visitor().join(group()).await {

@@ -82,7 +82,8 @@ class Agent:
         return [WorkerInfo._known(*member) for member in self.worker.roster()]
 
     def get_debug_info(self) -> dict[str, str]:
-        return {f"agent.{name}": str(count) for name, count in self.worker.counts().items()}
+        counts = self.worker.counts() | {"thread_pool_size": self._options.num_worker_threads}
+        return {f"agent.{name}": str(count) for name, count in counts.items()}
 
     get_metrics = get_debug_info
 

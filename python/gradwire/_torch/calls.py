@@ -42,7 +42,8 @@ reroute: Callable[[Any, Any, Any], tuple[Any, Any, Any]] | None = None
 def label(function: object) -> str:
     """What errors, `gradwire status` and traces call it."""
     try:
-        return f"{function.__module__}.{function.__qualname__}"  # type: ignore[attr-defined]
+        name = function.__qualname__  # type: ignore[attr-defined]
+        return f"{function.__module__}.{name.removeprefix('_VariableFunctionsClass.')}"
     except AttributeError:
         if isinstance(function, functools.partial):
             return label(function.func)

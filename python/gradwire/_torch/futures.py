@@ -174,11 +174,8 @@ def _collect_all(futures: Iterable[Any]) -> Any:
         error = None
         try:
             future.value()
-        except _native.RpcError as failure:
-            # As in torch, a failed call ends the wait early, and a function's exception does not.
+        except Exception as failure:
             error = failure
-        except Exception:
-            pass
         with lock:
             is_last = left == 1 or (left > 0 and error is not None)
             left = 0 if is_last else left - 1

@@ -97,7 +97,7 @@ def _after_fork() -> None:
     _native.after_fork()
     agent.starting = threading.Lock()
     if agent.running is not None:
-        # It is never to be dropped: a store's destructor would wait for the parent's threads.
+        # It is never to be dropped: a store's destructor would count this process out.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(agent.running))
         agent.running, agent.absence = (
             None,

@@ -6,6 +6,7 @@ free port, and publishes it there.
 
 import concurrent.futures
 import contextlib
+import ctypes
 import fcntl
 import logging
 import os
@@ -24,7 +25,9 @@ from .. import _native
 
 _log = logging.getLogger("gradwire")
 
-_ADDRESS = "gradwire/address"
+# `gradwire status` reads this key too.
+_ADDRESS = "gradwire/address-of-the-group"
+_IS_STATIC = "gradwire/is-static"
 _GONE = "gone"
 # For how long a member of a dynamic group may refuse connections before it is taken for dead.
 _PATIENCE_SECONDS = 3
@@ -73,7 +76,7 @@ def join(start: Start, url: str, rank: int, size: int | None, timeout: float) ->
         return _join_dynamic(start, store, timeout)
     meeting = _Static(store)
     worker = start(Place(meeting, store.rank, store.size, timeout, listen=store.listen))
-    withdraw = (lambda: store.try_set(_ADDRESS, "")) if store.rank == 0 else lambda: None
+    withdraw = (lambda: store.try_set(_IS_STATIC, "")) if store.rank == 0 else lambda: None
     return Joined(worker, True, store.store, withdraw)
 
 
@@ -87,31 +90,41 @@ def _join_as_launched(start: Start, rank: int, size: int | None, timeout: float)
     return Joined(worker, True)
 
 
+# As in torch, it outlasts `shutdown`: a quicker worker may be at it already for the next group.
+_latest: list[Any] = []
+# A forked child must never drop one, since the destructor would wait for its parent's thread.
+os.register_at_fork(after_in_child=lambda: _leak(_latest[:]))
+
+
+def _leak(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _rendezvous(url: str, rank: int, size: int, timeout: float) -> tuple[Any, int, int]:
+    """torch waits for the others where Ctrl-C does not reach, so another thread does it."""
+    outcome: concurrent.futures.Future[tuple[Any, int, int]] = concurrent.futures.Future()
+
+    def connect() -> None:
+        try:
+            stores = dist.rendezvous(url, rank, size, timeout=timedelta(seconds=timeout))
+            outcome.set_result(next(stores))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=connect, name="gradwire-rendezvous", daemon=True).start()
+    return outcome.result()
+
+
 class _Store:
     def __init__(self, url: str, rank: int, size: int | None, timeout: float) -> None:
         if size is None:
             # torch leaves a size of -1 out of the URL, where its handlers need it.
             own = f"&rank={rank}" if rank != -1 else ""
             url, rank, size = f"{url}{'&' if '?' in url else '?'}world_size=-1{own}", -1, -1
-        self._arguments = url, rank, size
-        self._deadline = time.monotonic() + timeout
-        self.connect()
+        self.store, self.rank, self.size = _rendezvous(url, rank, size, timeout)
         self.host = _own_address(self.store)
         self.listen = f"tcp://{self.host}:0"
-
-    def connect(self) -> None:
-        """torch waits for the others where Ctrl-C does not reach, so another thread does it."""
-        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-        def rendezvous() -> None:
-            timeout = timedelta(seconds=max(self._deadline - time.monotonic(), 1))
-            try:
-                outcome.set_result(next(dist.rendezvous(*self._arguments, timeout=timeout)))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=rendezvous, name="gradwire-rendezvous", daemon=True).start()
-        self.store, self.rank, self.size = outcome.result()
+        _latest[:] = [self.store] if isinstance(self.store, dist.TCPStore) else []
 
     def get(self, key: str) -> str | None:
         return self.store.get(key).decode() or None if self.store.check([key]) else None
@@ -158,15 +171,11 @@ class _Static:
         return f"{self._store.host}:0"
 
     def announce(self, address: str) -> None:
+        self._store.store.set(_IS_STATIC, "yes")
         self._store.store.set(_ADDRESS, address)
 
     def locate(self) -> str | None:
-        try:
-            return self._store.get(_ADDRESS)
-        except dist.DistError:
-            # It was the store of the group before, whose rank 0 was slower to shut down.
-            self._store.connect()
-            return None
+        return self._store.get(_ADDRESS)
 
 
 def _entry(number: int) -> str:
@@ -184,6 +193,7 @@ class _Dynamic(_Static):
 
     def announce(self, address: str) -> None:
         self._store.store.set(_entry(self._number), address)
+        self._store.store.set(_ADDRESS, address)
 
     def locate(self) -> str | None:
         assert self._through is not None
@@ -199,7 +209,7 @@ class _Dynamic(_Static):
 
 
 def _join_dynamic(start: Start, store: _Store, timeout: float) -> Joined:
-    if store.get(_ADDRESS):
+    if store.get(_IS_STATIC):
         raise RuntimeError(
             "RPC group mixes statically and dynamically initialized members which is not "
             "supported. Give `world_size` to all of them, or to none."

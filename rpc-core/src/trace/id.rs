@@ -16,9 +16,9 @@ pub struct TraceId(pub(super) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SpanId(pub(super) u64);
 
-/// Unlike any other, though not secret. It takes no system call.
+/// Unlike any other, though not secret. A forked child has its parent's keys, but its own id.
 pub(super) fn fresh() -> u64 {
-    RandomState::new().hash_one(())
+    RandomState::new().hash_one(std::process::id())
 }
 
 impl TraceId {

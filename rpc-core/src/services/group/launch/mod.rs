@@ -8,6 +8,7 @@ mod variables;
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
@@ -16,7 +17,7 @@ use self::variables::Variables;
 use super::description::{Group, MeetingPoint};
 use crate::kernel::address::{Address, Endpoint};
 use crate::kernel::error::{Error, Result};
-use crate::kernel::runtime::Runtime;
+use crate::kernel::runtime::{Runtime, deadline_after, until};
 
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -75,6 +76,21 @@ impl Group {
     /// rank, so that it can start its own workers.
     pub fn try_from_env() -> Result<Option<Self>> {
         describe(&std::env::vars_os().collect())
+    }
+}
+
+impl Group {
+    /// Where the Python package says that a group meets, if `store` is the address of a store of torch's.
+    #[doc(hidden)]
+    pub async fn published_by_python(
+        runtime: &Arc<dyn Runtime>,
+        store: &Address,
+    ) -> Option<Address> {
+        // With this key the query is longer than a greeting, so a worker turns it away at once.
+        let (key, host_at) = ("/gradwire/address-of-the-group".into(), Reachable(store.clone()));
+        let store = AgentStore { store: store.clone(), key, host_at };
+        let deadline = deadline_after(runtime.now(), Some(Duration::from_secs(1)));
+        until(&**runtime, deadline, store.locate(runtime)).await?.ok()
     }
 }
 
