@@ -26,6 +26,7 @@ pages! {
     launching = "docs/launching.md",
     observing = "docs/observing.md",
     performance = "docs/performance.md",
+    python = "docs/python.md",
     training = "docs/training.md",
     troubleshooting = "docs/troubleshooting.md",
     tutorial = "docs/tutorial.md",

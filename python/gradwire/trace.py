@@ -6,6 +6,7 @@ With `GRADWIRE_TRACE=PATH`, `init_rpc` starts the trace, and rank 0's `shutdown`
 import logging
 import os
 
+from . import _native
 from ._torch import agent
 
 __all__ = ["save", "start"]
@@ -15,10 +16,10 @@ _started_in: int | None = None
 
 
 def start() -> None:
-    """Records this worker's calls from now on, and keeps the latest 250,000 spans."""
+    """Keeps this process's latest 250,000 spans from now on. Each worker calls it, after any fork."""
     global _started_in
     if _started_in != os.getpid():
-        agent.current().worker.start_trace()
+        _native.start_trace()
         _started_in = os.getpid()
 
 

@@ -51,8 +51,9 @@ impl Housekeeper {
 
     /// Drops the garbage on this thread, which has the GIL anyway.
     pub(crate) fn collect(&self, py: Python<'_>) {
-        let garbage = mem::take(&mut self.waiting.lock().garbage);
-        garbage.into_iter().for_each(|object| object.drop_ref(py));
+        // An object may hold references, whose values then become garbage in turn.
+        let take = || Some(mem::take(&mut self.waiting.lock().garbage)).filter(|it| !it.is_empty());
+        std::iter::from_fn(take).flatten().for_each(|object| object.drop_ref(py));
     }
 
     /// The thread's life. `attach` runs what it is given with the GIL.

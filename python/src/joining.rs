@@ -68,6 +68,11 @@ pub(crate) fn key_file(py: Python<'_>) -> PyResult<PathBuf> {
     Key::user_file().or_raise(py)
 }
 
+#[pyfunction]
+pub(crate) fn start_trace(py: Python<'_>) -> PyResult<()> {
+    recorder().install().or_raise(py)
+}
+
 /// A process has one subscriber for all time, so its workers share a recorder.
 fn recorder() -> Recorder {
     static OF_PROCESS: Mutex<Option<(u32, Recorder)>> = Mutex::new(None);
@@ -82,6 +87,8 @@ fn builder(name: String, place: &Place<'_>, options: &Options) -> Result<Builder
     // Under torch no request waits for another to end, and handlers that fill a batch rely on that.
     let mut limits = Limits::default();
     (limits.handler_bytes, limits.nested_bytes) = (2 << 30, 2 << 30);
+    // Nor does torch limit a message, and one may be a whole model.
+    limits.message_bytes = usize::MAX / 2;
     let builder = Builder::new(name)
         .runtime(Arc::new(runtime))
         .transports(backend.transports()?)

@@ -55,6 +55,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(joining::join, module)?)?;
     module.add_function(wrap_pyfunction!(joining::key_file, module)?)?;
+    module.add_function(wrap_pyfunction!(joining::start_trace, module)?)?;
+    module.add_function(wrap_pyfunction!(process::collect, module)?)?;
     module.add_function(wrap_pyfunction!(process::after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(process::begin_exit, module)?)?;
     module.add_function(wrap_pyfunction!(process::wait_for_threads, module)?)

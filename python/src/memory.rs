@@ -38,16 +38,7 @@ pub(crate) fn export(
     if length == 0 {
         return Ok((description, Buffer::from_bytes(Bytes::new(), width)));
     }
-    let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-    let size: usize = tensor.getattr(intern!(py, "itemsize"))?.extract()?;
-    if address == 0
-        || size != element_type.size()
-        || !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-    {
-        return Err(PyValueError::new_err(
-            "this tensor cannot be sent: its elements are not in memory",
-        ));
-    }
+    let address = address(tensor, element_type.size(), length)?;
     let bytes = match keeper {
         Some(keeper) => Bytes::from_owner(Borrowed {
             span: Span { address, length },
@@ -56,6 +47,21 @@ pub(crate) fn export(
         None => copy(Span { address, length }.bytes())?,
     };
     Ok((description, Buffer::from_bytes(bytes, width)))
+}
+
+/// Where `tensor` begins, once its storage is known to have `length` bytes from there on.
+fn address(tensor: &Bound<'_, PyAny>, element_size: usize, length: usize) -> PyResult<usize> {
+    let py = tensor.py();
+    let number = |of: &Bound<'_, PyAny>, method| of.call_method0(method)?.extract::<usize>();
+    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+    let (start, size) =
+        (number(&storage, intern!(py, "data_ptr"))?, number(&storage, intern!(py, "nbytes"))?);
+    let offset = number(tensor, intern!(py, "storage_offset"))?.saturating_mul(element_size);
+    let fits = start != 0 && offset.saturating_add(length) <= size;
+    if fits && tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        return Ok(start + offset);
+    }
+    Err(PyValueError::new_err("this tensor cannot be sent: its storage has been freed or shrunk"))
 }
 
 fn copy(bytes: &[u8]) -> PyResult<Bytes> {
@@ -74,9 +80,9 @@ struct Span {
 
 impl Span {
     fn bytes(&self) -> &[u8] {
-        // SAFETY: The length follows from the tensor's own shape, strides and element size, and torch
-        // keeps those within its storage. `export`'s caller or a keeper holds that. A program that
-        // writes to it meanwhile from another thread races as it would with any of torch's operators.
+        // SAFETY: `address` has found these bytes inside the tensor's storage, which `export`'s caller or
+        // a keeper holds. A program that changes it meanwhile from another thread races as it would
+        // with any of torch's operators.
         unsafe { slice::from_raw_parts(self.address as *const u8, self.length) }
     }
 }

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use gradwire::{Error, ErrorKind};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::housekeeper::Housekeeper;
 use crate::threads;
@@ -81,6 +82,36 @@ impl Process {
         });
         &self.housekeeper
     }
+}
+
+/// Calls into Python code that may run for longer than the interpreter's exit will wait.
+///
+/// Python ends such a thread by unwinding it, and our destructors would then touch the dead
+/// interpreter. So the thread stops here instead, until the process ends.
+pub(crate) fn call_in<'py>(
+    function: &Bound<'py, PyAny>,
+    arguments: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
+) -> PyResult<Bound<'py, PyAny>> {
+    struct Stop;
+    impl Drop for Stop {
+        fn drop(&mut self) {
+            while !std::thread::panicking() {
+                std::thread::park();
+            }
+        }
+    }
+    let (arguments, stop) = (arguments.into_pyobject(function.py())?, Stop);
+    // The compiler takes Python's C functions never to unwind, and must not see that this is one.
+    let call: &dyn Fn() -> _ = &|| function.call1(&arguments);
+    let outcome = std::hint::black_box(call)();
+    std::mem::forget(stop);
+    outcome
+}
+
+/// Drops now what the core has let go of.
+#[pyfunction]
+pub(crate) fn collect(py: Python<'_>) {
+    Process::current().housekeeper.collect(py);
 }
 
 #[pyfunction]

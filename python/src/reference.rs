@@ -5,15 +5,24 @@ use gradwire::RRef;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
-use crate::process::{Object, Unforked};
+use crate::process::{Object, Unforked, collect};
 use crate::waiting::wait_unless_ready;
 
 #[pyclass(frozen, module = "gradwire._native")]
-pub(crate) struct Reference(pub(crate) Unforked<RRef<Object>>);
+pub(crate) struct Reference(pub(crate) Unforked<RRef<Object>>, Collect);
+
+/// Frees the value with its last reference, as Python would, even after the housekeeper has stopped.
+struct Collect;
+
+impl Drop for Collect {
+    fn drop(&mut self) {
+        Python::try_attach(collect);
+    }
+}
 
 impl Reference {
     pub(crate) fn new(reference: RRef<Object>) -> Self {
-        Self(Unforked::new(reference))
+        Self(Unforked::new(reference), Collect)
     }
 }
 

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 
 use crate::error::OrRaise;
 use crate::housekeeper::Chore;
-use crate::process::{Object, Process, Unforked};
+use crate::process::{Object, Process, Unforked, call_in};
 use crate::waiting::Flag;
 
 /// An outcome that has yet to be made a Python object.
@@ -100,7 +100,7 @@ impl Slot {
         let job = move || {
             Ok(Process::attach(|py| job.0.take().into_iter().for_each(|slot| slot.run(py)))?)
         };
-        worker.spawn_blocking(job).detach();
+        worker.spawn_blocking_nested(job).detach();
     }
 
     fn settle(&self, py: Python<'_>) -> PyResult<()> {
@@ -113,7 +113,7 @@ impl Slot {
             Ok(value) => (Some(value), None),
             Err(error) => (None, Some(error.into_value(py))),
         };
-        settle.into_bound(py).call1((value, error)).map(drop)
+        call_in(&settle.into_bound(py), (value, error)).map(drop)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::context::{Context, Handle};
 use crate::data::{Data, PyData};
 use crate::error::failure;
 use crate::payload::Payload;
-use crate::process::{Object, Process, Unforked};
+use crate::process::{Object, Process, Unforked, call_in};
 
 /// Runs a pickled function.
 pub(crate) const CALL: RemoteFn<Payload, Payload> = RemoteFn::new("gradwire.python.call");
@@ -76,7 +76,7 @@ fn hand_over<R: Send + 'static>(
     let context = Handle::current(call.worker()).map(Context::found);
     Process::attach(|py| {
         Process::current().housekeeper().collect(py);
-        let served = method.call1(py, (request, context, responder));
+        let served = call_in(method.bind(py), (request, context, responder));
         served.map(drop).map_err(|error| failure(py, error))
     })??;
     Ok(Response(receiver))

@@ -247,10 +247,6 @@ impl Worker {
         Ok(())
     }
 
-    fn start_trace(&self, py: Python<'_>) -> PyResult<()> {
-        self.recorder.get()?.install().or_raise(py)
-    }
-
     /// Gives the members whose records are missing.
     fn save_trace(&self, py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
         let trace = wait(py, self.recorder.get()?.gather(self.worker.get()?))?;

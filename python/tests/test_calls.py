@@ -111,6 +111,33 @@ def test_futures_work_with_those_of_torch(group):
     group(drive)
 
 
+def echo_by_wait_all(number):
+    return torch.futures.wait_all([rpc.rpc_async("w0", echo, (number,))])[0]
+
+
+def test_callbacks_run_however_many_handlers_wait_for_them(group):
+    def drive():
+        calls = [rpc.rpc_async("w1", echo_by_wait_all, (number,)) for number in range(2000)]
+        assert [call.wait() for call in calls] == [*range(2000)]
+
+    group(drive)
+
+
+def test_a_callback_has_the_modes_of_the_code_that_added_it(group):
+    def drive():
+        def modes(_):
+            return torch.is_grad_enabled(), (torch.ones(1, 1) @ torch.ones(1, 1)).dtype
+
+        waiting = rpc.rpc_async("w1", block)
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            inside = waiting.then(modes)
+        outside = waiting.then(modes)
+        rpc.rpc_sync("w1", open_gate)
+        assert [inside.wait(), outside.wait()] == [(False, torch.bfloat16), (True, torch.float32)]
+
+    group(drive)
+
+
 def test_a_future_that_failed_is_freed(group):
     def drive():
         def attempt():

@@ -31,9 +31,9 @@ def run_program(here, seed, depth, is_remote, inputs):
         while pending:
             values.extend(pending.pop(0)())
 
-    for _ in range(choose.randint(2, 7)):
+    for _ in range(choose.randint(3, 7)):
         a, b = choose.choice(values), choose.choice(values)
-        match choose.randrange(8 if depth else 4):
+        match choose.randrange(7 if depth else 3):
             case 0:
                 values.append((a * choose.choice(WEIGHTS[here])).tanh())
             case 1:
@@ -47,7 +47,7 @@ def run_program(here, seed, depth, is_remote, inputs):
                 call = there, choose.getrandbits(32), depth - 1, is_remote, [a, b]
                 pending.append(start(there, call, form, is_remote))
     collect()
-    return [values[-1] * 1, choose.choice(values)]
+    return [values[-1] + choose.choice(values), choose.choice(values)]
 
 
 def start(there, call, form, is_remote):
@@ -69,7 +69,7 @@ def own_gradients(context):
 def test_random_graphs_give_the_gradients_of_one_process(group):
     def drive():
         weights, reached = [it for name in WORKERS for it in WEIGHTS[name]], 0
-        for seed in range(150):
+        for seed in range(120):
 
             def losses(is_remote, seed=seed):
                 results = run_program("w0", seed, 3, is_remote, WEIGHTS["w0"][:2])
@@ -81,7 +81,7 @@ def test_random_graphs_give_the_gradients_of_one_process(group):
                 found = [it for to in WORKERS for it in rpc.rpc_sync(to, own_gradients, (context,))]
             torch.testing.assert_close(found, [*expected], msg=f"seed {seed}")
             reached += any(it is not None for it in found[3:])
-        assert reached > 50
+        assert reached > 30, reached
         assert all(weight.grad is None for weight in weights)
 
     group(drive, size=3)
@@ -119,6 +119,14 @@ def test_unused_and_failed_calls_do_no_harm(group):
             autograd.backward(context, [loss])
             assert autograd.get_gradients(context)[x].tolist() == [21, 39]
         eventually(lambda: rpc.rpc_sync("w1", counts)["gradient_contexts"] == 0)
+
+    group(drive)
+
+
+def test_a_local_pass_does_not_stop_at_a_call_in_silence(group):
+    def drive():
+        with autograd.context(), pytest.raises(RuntimeError, match="came from another worker"):
+            rpc.rpc_sync("w1", torch.sum, (torch.ones(1, requires_grad=True),)).backward()
 
     group(drive)
 

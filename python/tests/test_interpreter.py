@@ -74,7 +74,7 @@ def test_ctrl_c_ends_a_shutdown(forked, tmp_path):
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(3)"])
 def test_a_script_may_end_without_shutdown_while_all_is_busy(script, ending):
     program = f"""
-        import asyncio, sys, threading, time
+        import asyncio, os, sys, threading, time
         import torch
         from gradwire import autograd, rpc
 
@@ -95,13 +95,29 @@ def test_a_script_may_end_without_shutdown_while_all_is_busy(script, ending):
                 rpc.rpc_sync("w", torch.neg, (torch.ones(9),))
 
         async def idle():
-            await asyncio.to_thread(started.wait)
             await asyncio.sleep(1000)
+
+        async def compute_async():
+            compute()
+
+        def wake_as_the_interpreter_ends():
+            os.read(reader, 1)
+
+        class Late:
+            def __del__(self, write=os.write, sleep=time.sleep):
+                write(self.writer, b"x")
+                sleep(0.2)
+
+        late = Late()
+        reader, late.writer = os.pipe()
+        sys.late = late
 
         options = rpc.TensorPipeRpcBackendOptions(init_method="gradwire://127.0.0.1:0")
         rpc.init_rpc("w", rank=0, world_size=1, rpc_backend_options=options)
         threading.Thread(target=call_for_ever, daemon=True).start()
-        kept = [rpc.remote("w", function) for function in (compute, sleep, call_for_ever, idle)]
+        busy = wake_as_the_interpreter_ends, compute, sleep, call_for_ever, idle, compute_async
+        kept = [rpc.remote("w", function) for function in busy]
+        del late
         autograd.context().__enter__()
         kept.append(rpc.rpc_sync("w", torch.neg, (torch.ones(9, requires_grad=True),)))
         started.wait()
@@ -109,6 +125,24 @@ def test_a_script_may_end_without_shutdown_while_all_is_busy(script, ending):
     """
     ended = script(program)
     assert (ended.returncode, ended.stderr) == (0 if ending == "pass" else 3, "")
+
+
+def test_values_behind_references_are_finalized(script, tmp_path):
+    program = """
+        from gradwire import rpc
+
+        def write(name):
+            reference = rpc.RRef(open(name, "w"))
+            reference.local_value().write("whole")
+            return reference
+
+        options = rpc.TensorPipeRpcBackendOptions(init_method="gradwire://127.0.0.1:0")
+        rpc.init_rpc("w", rank=0, world_size=1, rpc_backend_options=options)
+        write("dropped")
+        kept = write("kept")
+    """
+    assert script(program).returncode == 0
+    assert [(tmp_path / name).read_text() for name in ("dropped", "kept")] == ["whole"] * 2
 
 
 class Rows(torch.utils.data.Dataset):

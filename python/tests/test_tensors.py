@@ -112,7 +112,11 @@ def test_subclasses_keep_their_type_and_attributes(group):
         assert echoed(torch.ones(2, requires_grad=True) * 2).requires_grad
         with autograd.context():
             # A module is a copy, which its receiver can train.
-            assert echoed(nn.Linear(2, 2)).weight.is_leaf
+            module = nn.Linear(2, 2)
+            weight, module = echoed((module.weight, module))
+            assert weight is module.weight and weight.is_leaf
+        with torch.inference_mode():
+            assert not echoed(parameter).is_inference()
 
     group(drive)
 
@@ -126,6 +130,17 @@ def test_a_tensor_may_be_resized_after_its_call_timed_out_on_the_way(group):
         tensor.untyped_storage().resize_(0)
         os.kill(callee, signal.SIGCONT)
         assert echoed(torch.ones(1 << 20)).sum() == 1 << 20
+
+    group(drive)
+
+
+def test_a_view_of_freed_storage_is_refused_and_any_number_of_tensors_is_not(group):
+    def drive():
+        view = torch.ones(1000)[10:20]
+        view.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="freed"):
+            echoed(view)
+        assert rpc.rpc_sync("w1", len, ([*torch.zeros(66_000)],)) == 66_000
 
     group(drive)
 

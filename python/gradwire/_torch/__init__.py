@@ -4,7 +4,7 @@ lifecycle, meeting                  starting and stopping
 references
 calls, serving                      the two ends of a call
 pickling, futures, errors
-contexts, sweep, saved, replicas    gradients
+sweep, contexts, saved, replicas    gradients
 tensors, agent, options
 """
 

@@ -12,6 +12,7 @@ from .options import DeviceMap, TensorPipeRpcBackendOptions
 
 #: Whether torch's names are ours.
 is_standing_in = False
+is_exiting = False
 #: Why there is no worker, if there is more to say than that none has been started.
 absence = ""
 running: "Agent | None" = None
@@ -113,6 +114,8 @@ class Agent:
 
 def current() -> Agent:
     if running is None:
+        if is_exiting and threading.current_thread() is not threading.main_thread():
+            raise SystemExit  # It ends a daemon thread in silence.
         raise RuntimeError(f"RPC has not been initialized: {absence or 'call `init_rpc` first'}")
     return running
 

@@ -18,6 +18,31 @@ _log = logging.getLogger("gradwire")
 _TorchFuture: Any = torch._C.Future
 
 
+_AUTOCAST_DEVICES = "cpu", "cuda"
+
+# Inference mode, grad mode, and for each device the type that it autocasts to.
+_Modes = tuple[bool, bool, list[torch.dtype | None]]
+
+
+def _modes() -> _Modes:
+    casts = [
+        torch.get_autocast_dtype(it) if torch.is_autocast_enabled(it) else None
+        for it in _AUTOCAST_DEVICES
+    ]
+    return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), casts
+
+
+def _in_modes(modes: _Modes) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    if modes != (present := _modes()):
+        stack.enter_context(torch.inference_mode(modes[0]))
+        stack.enter_context(torch.set_grad_enabled(modes[1]))
+        for device, wanted, now in zip(_AUTOCAST_DEVICES, modes[2], present[2], strict=True):
+            if wanted != now:
+                stack.enter_context(torch.autocast(device, wanted, enabled=wanted is not None))
+    return stack
+
+
 class Future(torch.futures.Future[T], Generic[T]):
     """A `torch.futures.Future` that can also be awaited."""
 
@@ -101,15 +126,15 @@ class Future(torch.futures.Future[T], Generic[T]):
         return value
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        """`callback` runs in the gradient context of this code."""
+        """`callback` runs in the gradient context of this code, and in its modes, such as `no_grad`."""
         if not callable(callback):
             raise TypeError(f"incompatible function arguments: {callback!r} is not callable")
-        context = contexts.current.get()
+        context, modes = contexts.current.get(), _modes()
 
         def in_context(future: Future[T]) -> None:
             token = contexts.current.set(context)
             try:
-                with saved.tracking(context):
+                with saved.tracking(context), _in_modes(modes):
                     callback(future)
             finally:
                 contexts.current.reset(token)

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import traceback
+from types import FrameType
 
 from .. import _native
 from . import agent, meeting, serving
@@ -72,25 +73,36 @@ def stop(why: str) -> None:
         stopping.stop_serving()
         # References keep the agent, and must not keep the store's port or file.
         stopping.store, stopping.withdraw = None, lambda: None
+        _native.collect()
 
 
 @atexit.register
 def _at_exit() -> None:
     """A thread that is still in torch when the interpreter ends would abort the process."""
+    agent.is_exiting = True
     _native.begin_exit()
     stop("its program ended without calling `shutdown`")
-    if _native.wait_for_threads(0.05):
-        return
-    for thread, frame in sys._current_frames().items():
-        *_, (outermost, _) = traceback.walk_stack(frame)
-        if (
-            outermost.f_globals.get("__package__") == __package__
-            and thread != threading.get_ident()
-        ):
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
-            )
-    _native.wait_for_threads(_EXIT_SECONDS)
+    loops = [thread for thread in threading.enumerate() if thread.name == serving.LOOP_THREAD]
+    if not _have_ended(loops, 0.05):
+        for thread, frame in sys._current_frames().items():
+            if thread != threading.get_ident() and _is_in_handler(frame):
+                exit_ = ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(*exit_)
+        _have_ended(loops, _EXIT_SECONDS)
+    _native.collect()
+
+
+def _have_ended(loops: list[threading.Thread], seconds: float) -> bool:
+    for loop in loops:
+        loop.join(seconds)
+    return _native.wait_for_threads(seconds) and not any(loop.is_alive() for loop in loops)
+
+
+def _is_in_handler(innermost: FrameType) -> bool:
+    """A callback or a sweep on the pool counts too."""
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    is_async = any(frame.f_code is serving.Server._await.__code__ for frame in frames)
+    return is_async or frames[-1].f_globals.get("__package__") == __package__
 
 
 def _after_fork() -> None:

@@ -27,6 +27,11 @@ _COMPRESSED = {
     torch.sparse_bsc: (Tensor.ccol_indices, Tensor.row_indices),
 }
 _USUAL_REDUCTIONS = Tensor.__reduce_ex__, Parameter.__reduce_ex__
+# Half of what a message may have. Further constants go inside the pickle, which is slower.
+_MOST_BUFFERS = 1 << 15
+# TorchScript is on its way out of torch.
+_ScriptModule = getattr(torch.jit, "ScriptModule", ())
+_ScriptFunction = getattr(torch.jit, "ScriptFunction", None)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -46,23 +51,33 @@ def pack(
     has_edges: bool,
     callee: str | int | None = None,
     loans: list[tensors.Loan] | None = None,
+    copied: frozenset[int] = frozenset(),
 ) -> Payload:
     """`has_edges` says whether gradients are to come back. `tensors.export` explains `loans`."""
     file = io.BytesIO()
     packer, outer = _Packer(file, pickle.HIGHEST_PROTOCOL), _thread.packer
     packer.has_edges, packer.callee, packer.loans = has_edges, callee, loans
     packer.tensors, packer.references = [], []
+    if has_edges:
+        packer.copied, packer.edges = set(copied), set()
     _thread.packer = packer
     try:
         packer.dump(value)
     finally:
         _thread.packer = outer
+    if has_edges and not packer.edges.isdisjoint(packer.copied):
+        # A parameter came before its module, as an optimizer's may.
+        return pack(value, has_edges, callee, loans, frozenset(packer.copied))
     return file.getvalue(), packer.tensors, packer.references
 
 
 def unpack(payload: Payload, callee: str | int | None = None) -> Any:
     if not payload[1] and not payload[2]:
         return pickle.loads(payload[0])
+    if torch.is_inference_mode_enabled():
+        # What arrives is not to depend on the thread that happens to read it.
+        with torch.inference_mode(False):
+            return unpack(payload, callee)
     outer, _thread.arrived = _thread.arrived, (payload, callee)
     try:
         return pickle.loads(payload[0])
@@ -95,7 +110,8 @@ class _Packer(pickle.Pickler):
     tensors: list[_native.Tensor]
     references: list[_native.Reference]
     # A module that travels is a copy, with parameters of its own, so those are given no edges.
-    copied: frozenset[int] | set[int] = frozenset()
+    copied: set[int]
+    edges: set[int]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -105,13 +121,11 @@ class _Packer(pickle.Pickler):
             return reducers[kind](value)
         if issubclass(kind, Tensor):
             return self._reduce_tensor(value)
-        if issubclass(kind, torch.jit.ScriptModule):
+        if isinstance(value, _ScriptModule):
             return _script_module, (value.save_to_buffer(),)
         if issubclass(kind, Module) and self.has_edges:
-            if not isinstance(self.copied, set):
-                self.copied = set()
             self.copied.update(map(id, vars(value).get("_parameters", {}).values()))
-        elif kind is torch.jit.ScriptFunction:
+        elif kind is _ScriptFunction:
             return _script_function, (value.qualified_name,)
         elif issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _operator, (str(value),)
@@ -120,6 +134,8 @@ class _Packer(pickle.Pickler):
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         kind, needs_gradient = type(tensor), tensor.requires_grad
         is_edge = needs_gradient and self.has_edges and id(tensor) not in self.copied
+        if is_edge and tensor.is_leaf:
+            self.edges.add(id(tensor))
         if kind is not Tensor:
             if (
                 kind.__reduce_ex__ not in _USUAL_REDUCTIONS
@@ -137,6 +153,8 @@ class _Packer(pickle.Pickler):
             and is_edge == needs_gradient
             and not (tensor.is_nested or vars(tensor) or agent.device_maps)
         ):
+            if len(self.tensors) >= _MOST_BUFFERS and not is_edge:
+                return tensor.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return _plain, (self._attach(tensor, is_edge),)
         return self._reduce_with_state(tensor, is_edge)
 
@@ -252,4 +270,4 @@ def _script_function(name: str) -> Any:
 
 
 def _script_module(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved))
+    return torch.jit._serialization.load(io.BytesIO(saved))

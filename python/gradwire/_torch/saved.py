@@ -4,6 +4,11 @@ torch refuses a backward pass through a weight that has changed since the forwar
 worker with optimizers, graphs in a context save tensors through the hooks here, and a step first
 gives a copy to each that has saved one of its weights. Hooks turn torch's check of versions off,
 so they make that check themselves.
+
+torch also fails an operation if the version of its input moves while a hook packs it. So a step
+moves versions only at its end, and only if no other thread can be packing just then.
+
+`_steps` is taken before `_entering`.
 """
 
 import contextlib
@@ -13,8 +18,9 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 
+import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import increment_version, saved_tensors_hooks
 
 
 class _Saved:
@@ -28,6 +34,8 @@ class _Saved:
 
 
 _steps = threading.RLock()
+_entering = threading.Lock()
+_tracking_threads: list[int] = []
 # By the id of the parameter.
 _saved_of: dict[int, weakref.WeakSet[_Saved]] = {}
 
@@ -55,11 +63,24 @@ def _unpack(saved: _Saved) -> Tensor:
 
 _HOOKS = saved_tensors_hooks(_pack, _unpack)
 _NOTHING = contextlib.nullcontext()
+_VERSIONING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+
+
+class _Tracking:
+    def __enter__(self) -> None:
+        self._thread = threading.get_ident()
+        with _entering:
+            _tracking_threads.append(self._thread)
+        _HOOKS.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        _HOOKS.__exit__()
+        _tracking_threads.remove(self._thread)
 
 
 def tracking(context: object | None) -> AbstractContextManager[None]:
     """To be put around code that runs in `context`."""
-    return _HOOKS if _saved_of and context is not None else _NOTHING
+    return _Tracking() if _saved_of and context is not None else _NOTHING
 
 
 def protect(parameters: Iterable[Tensor]) -> None:
@@ -74,12 +95,22 @@ def protect(parameters: Iterable[Tensor]) -> None:
 @contextlib.contextmanager
 def updating(parameters: Iterable[Tensor]) -> Iterator[None]:
     """To be put around a change of `parameters` in place. Such changes exclude each other."""
+    parameters = [*parameters]
     with _steps:
         for parameter in parameters:
             if all_saved := _saved_of.get(id(parameter)):
                 _give_copies([*all_saved])
                 all_saved.clear()
-        yield
+        try:
+            with torch._C._ExcludeDispatchKeyGuard(_VERSIONING) if parameters else _NOTHING:
+                yield
+        finally:
+            # Graphs that got no copy are to fail, as they do in torch.
+            with _entering:
+                is_alone = set(_tracking_threads) <= {threading.get_ident()}
+                for parameter in parameters:
+                    if is_alone or id(parameter) not in _saved_of:
+                        increment_version(parameter)
 
 
 def _give_copies(all_saved: list[_Saved]) -> None:
@@ -97,8 +128,9 @@ def _give_copies(all_saved: list[_Saved]) -> None:
 
 
 def _after_fork() -> None:
-    global _steps
-    _steps = threading.RLock()
+    global _steps, _entering
+    _steps, _entering = threading.RLock(), threading.Lock()
+    _tracking_threads[:] = [it for it in _tracking_threads if it == threading.get_ident()]
 
 
 os.register_at_fork(after_in_child=_after_fork)

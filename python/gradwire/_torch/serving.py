@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("gradwire")
 
+LOOP_THREAD = "gradwire-asyncio"
+
 #: The functions that Rust workers can call, each given its one argument.
 named: dict[str, Callable[[Any], Any]] = {}
 
@@ -180,9 +182,7 @@ class Server:
         with self._starting_loop:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                run_loop = threading.Thread(
-                    target=self._run_loop, name="gradwire-asyncio", daemon=True
-                )
+                run_loop = threading.Thread(target=self._run_loop, name=LOOP_THREAD, daemon=True)
                 run_loop.start()
         asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.autograd import Function, Variable
 
 from .. import _native
-from . import replicas, tensors
+from . import contexts, replicas, tensors
 
 # torch's stubs lack the private methods of a node.
 Node = Any
@@ -30,7 +30,7 @@ _ID = "gradwire.id"
 _ids = itertools.count(3, 4)
 # A graph that Python has walked is freed by recursion, which is harmless up to this many nodes.
 _SHALLOW = 1000
-_Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_Leaf = torch._C._functions.AccumulateGrad
 
 with torch.inference_mode(False):
     # Every received tensor hangs from this leaf, so asking for its gradient runs all their nodes.
@@ -64,7 +64,7 @@ class _Sent(Function):
         return _ONE.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> Tensor:
         run = _thread.run
         assert run is not None, "only a sweep has tokens"
         return tensors.import_(run.sweep.seed(run.places[ctx])).to(ctx.device)
@@ -78,7 +78,7 @@ class _Received(Function):
         return tensors.import_(arrived)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
         # An undefined gradient comes as zeros, so the sender is never left waiting.
         if run := _thread.run:
             if gradient.layout not in (torch.strided, torch.sparse_coo):
@@ -86,11 +86,16 @@ class _Received(Function):
             run.sweep.send_back(ctx.arrived.id, tensors.export(gradient, loans=[]))
             if run.last_operation < ctx._sequence_nr():
                 run.sweep.flush()
+        elif (context := contexts.current.get()) is not None and context.is_open:
+            raise RuntimeError(
+                "this tensor came from another worker, where a local backward pass cannot follow: "
+                "use `backward(context_id, roots)` of distributed autograd, or detach the tensor"
+            )
         return None, None
 
 
-_SentNode = _Sent._backward_cls  # type: ignore[attr-defined]
-_ReceivedNode = _Received._backward_cls  # type: ignore[attr-defined]
+_SentNode: Any = _Sent._backward_cls
+_ReceivedNode: Any = _Received._backward_cls
 
 
 def _apply(function: type[Function], *arguments: object) -> Any:

@@ -91,9 +91,9 @@ def init_rpc(
             f"Could not infer backend for options of the type {type(chosen).__name__}: "
             "`rpc_backend_options` must be a `TensorPipeRpcBackendOptions`"
         )
-    lifecycle.start(name, rank, world_size or None, chosen)
     if os.environ.get("GRADWIRE_TRACE"):
         trace.start()
+    lifecycle.start(name, rank, world_size or None, chosen)
 
 
 def _warn_as_torch_does() -> None:

@@ -104,10 +104,11 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
     try:
         if graceful:
             started = time.monotonic()
-            if running.is_static_group:
-                _wait_all_workers(timeout)
-            else:
+            if not running.is_static_group:
                 running.withdraw()
+            elif running.store is not None:
+                # A group that met elsewhere may have Rust workers, which enter no such barrier.
+                _wait_all_workers(timeout)
             if (path := os.environ.get("GRADWIRE_TRACE")) and running.info.id == 0:
                 trace.save(path)
             running.worker.shutdown(_left(timeout, started))
@@ -124,6 +125,7 @@ def _left(timeout: float, started: float) -> float:
 
 # The rest is private in torch.
 
+PyRRef = RRef
 _thread_local_var = threading.local()
 _default_pickler: Any = _internal_rpc_pickler
 

@@ -19,7 +19,7 @@ use serde::{Deserializer, Serializer};
 pub(crate) use self::tensor::Tensor;
 use self::tensor::parameter_id;
 use crate::error::{OrRaise, failure};
-use crate::process::{Object, Process, Unforked};
+use crate::process::{Object, Process, Unforked, call_in};
 use crate::waiting::wait_unless_ready;
 
 thread_local! {
@@ -51,7 +51,8 @@ fn roots<'a, 'py>(py: Python<'py>, tensors: &'a [Tensor]) -> Vec<Option<&'a Boun
 fn differentiate(sweep: Sweep<Torch>) -> Result<()> {
     with_sweep(|module| {
         let (py, handle) = (module.py(), PySweep(Unforked::new(sweep.clone())));
-        module.call_method1(intern!(py, "backward"), (roots(py, sweep.roots()), handle)).map(drop)
+        call_in(&module.getattr(intern!(py, "backward"))?, (roots(py, sweep.roots()), handle))
+            .map(drop)
     })
 }
 

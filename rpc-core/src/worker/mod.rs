@@ -16,6 +16,7 @@ use std::time::Duration;
 pub use builder::{Builder, Defaults};
 
 use self::node::{Node, StopOnDrop};
+use crate::kernel::agent::Priority;
 use crate::kernel::error::{Error, Failure, Result};
 use crate::kernel::future::RpcFuture;
 use crate::kernel::identity::WorkerInfo;
@@ -91,6 +92,17 @@ impl Worker {
         let scope = tasks.inherited_scope();
         let priority = scope.request.thread_priority();
         tasks.spawn_blocking(scope, priority, || Ok(job()?))
+    }
+
+    /// As [`spawn_blocking`](Self::spawn_blocking), for a job that running handlers may be waiting for,
+    /// such as a call's callback. It counts as nested, so it never waits for them to end.
+    pub fn spawn_blocking_nested<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> RpcFuture<T> {
+        let mut scope = self.node.tasks.inherited_scope();
+        scope.request.nested = true;
+        self.node.tasks.spawn_blocking(scope, Priority::Nested, || Ok(job()?))
     }
 
     /// Waits for `duration` on the worker's runtime. Dropping the future ends the wait.
