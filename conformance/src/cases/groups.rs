@@ -52,7 +52,9 @@ async fn start_up_waits_for_all(rig: &Rig) -> Outcome {
 }
 
 async fn call_everyone(rig: &Rig, seat: Seat) -> Outcome {
-    let worker = rig.join(&seat, |builder| Probe::default().serve(builder)).await?;
+    // Thousands of handshakes at once may take a small machine longer than the default limits.
+    let configure = |builder| Probe::default().serve(builder).silence_limit(AMPLE).timeout(None);
+    let worker = rig.join(&seat, configure).await?;
     let roster = worker.roster();
     assert_eq!(Some(roster.len() as u32), seat.size);
     let names = join_all(roster.iter().map(|member| worker.call(member, WHO, ()))).await?;

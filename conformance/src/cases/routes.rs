@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::probe::*;
-use crate::harness::{Case, Outcome, Rig, case, fails_with, family};
+use crate::harness::{Case, Gate, Outcome, Rig, case, fails_with, family};
 
 pub(super) fn cases() -> Vec<Case> {
     family(
@@ -289,6 +289,11 @@ impl MeetingPoint for Hoarding {
 }
 
 async fn a_host_out_of_descriptors_says_so(rig: &Rig) -> Outcome {
+    // smol opens descriptors of its own before it runs its first task, and panics if it cannot.
+    let running = Gate::new();
+    let gate = running.clone();
+    rig.runtime().spawn(Box::pin(async move { gate.open() }));
+    running.opened().await;
     setrlimit(Resource::Nofile, Rlimit { current: Some(256), ..getrlimit(Resource::Nofile) })?;
     let ([seat, _], hoard) = (rig.seats(), Arc::new(Mutex::new(vec![io::pipe()?.0])));
     let meeting = Hoarding(seat.meeting.host_at.clone(), hoard.clone());
