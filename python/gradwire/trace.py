@@ -16,7 +16,7 @@ _started_in: int | None = None
 
 
 def start() -> None:
-    """Keeps this process's latest 250,000 spans from now on. Each worker calls it, after any fork."""
+    """Keeps this process's latest 250,000 spans. Each worker calls it, after any fork."""
     global _started_in
     if _started_in != os.getpid():
         _native.start_trace()

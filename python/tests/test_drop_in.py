@@ -69,8 +69,9 @@ def test_it_holds_on_a_torch_without_these_modules(script, meeting):
     removal = """
     import importlib.machinery, sys, torch
 
-    REMOVED = ("distributed.rpc", "distributed.autograd", "_C._distributed_rpc", "distributed.nn.api")
-    REMOVED = tuple(f"torch.{name}" for name in (*REMOVED, "distributed.optim.optimizer"))
+    REMOVED = ("distributed.rpc", "distributed.autograd", "_C._distributed_rpc")
+    REMOVED = (*REMOVED, "distributed.nn.api", "distributed.optim.optimizer")
+    REMOVED = tuple(f"torch.{name}" for name in REMOVED)
     for name in [name for name in sys.modules if name.startswith(REMOVED)]:
         parent, _, child = name.rpartition(".")
         vars(sys.modules.get(parent, sys)).pop(child, None)

@@ -126,7 +126,7 @@ class Future(torch.futures.Future[T], Generic[T]):
         return value
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        """`callback` runs in the gradient context of this code, and in its modes, such as `no_grad`."""
+        """`callback` runs in the gradient context and the modes of this code, as `no_grad`."""
         if not callable(callback):
             raise TypeError(f"incompatible function arguments: {callback!r} is not callable")
         context, modes = contexts.current.get(), _modes()
