@@ -279,8 +279,9 @@ async fn deep_blocking_chain(rig: &Rig) -> Outcome {
 
 async fn deep_chain(rig: &Rig, function: RemoteFn<u64, u64>, depth: u64) -> Outcome {
     let probe = Probe::default();
-    let [a, b] = rig.workers(|builder| serve_bounces(&probe, builder)).await?;
-    let chain = a.call("b".without_timeout(), function, depth);
+    // The early links last as long as the whole chain does.
+    let [a, b] = rig.workers(|builder| serve_bounces(&probe, builder).timeout(None)).await?;
+    let chain = a.call("b", function, depth);
     probe.started.reached(1).await;
     assert_eq!((a.call("b", ECHO, 1).await?, b.call("a", ECHO, 2).await?), (1, 2));
     fails_with(a.call("b".within(BRIEF), HOLD, 0).await, ErrorKind::Timeout, &[]);
