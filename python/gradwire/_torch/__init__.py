@@ -3,7 +3,7 @@
 lifecycle, meeting                  starting and stopping
 references
 calls, serving                      the two ends of a call
-pickling, futures, errors
+requests, pickling, futures, errors
 sweep, contexts, saved, replicas    gradients
 tensors, agent, options
 """

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from . import agent, contexts, pickling, serving, tensors
+from . import agent, contexts, pickling, requests, serving, tensors
 from .errors import Raised
 from .futures import Future
 from .options import UNSET_RPC_TIMEOUT
@@ -65,7 +65,7 @@ def prepare(
     call = function, tuple(args) if args else (), kwargs
     if reroute is not None:
         call = reroute(*call)
-    request = pickling.pack(call, context is not None and torch.is_grad_enabled(), callee, loans)
+    request = requests.pack(call, context is not None and torch.is_grad_enabled(), callee, loans)
     return (callee, name or label(function), timeout, context), request
 
 

@@ -6,7 +6,7 @@ import pickle
 import threading
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 from .. import _native
 from . import agent, sweep, tensors
 
+#: A lone plain tensor needs no pickle.
 Payload = tuple[bytes, list[_native.Tensor], list[_native.Reference]]
 
 #: How a program's own types are to be pickled in calls.
@@ -54,6 +55,8 @@ def pack(
     copied: frozenset[int] = frozenset(),
 ) -> Payload:
     """`has_edges` says whether gradients are to come back. `tensors.export` explains `loans`."""
+    if is_plain(value, has_edges):
+        return b"", [export(value, has_edges, loans)], []
     file = io.BytesIO()
     packer, outer = _Packer(file, pickle.HIGHEST_PROTOCOL), _thread.packer
     packer.has_edges, packer.callee, packer.loans = has_edges, callee, loans
@@ -80,9 +83,26 @@ def unpack(payload: Payload, callee: str | int | None = None) -> Any:
             return unpack(payload, callee)
     outer, _thread.arrived = _thread.arrived, (payload, callee)
     try:
-        return pickle.loads(payload[0])
+        return pickle.loads(payload[0]) if payload[0] else _plain(0)
     finally:
         _thread.arrived = outer
+
+
+def is_plain(value: object, has_edges: bool) -> TypeGuard[Tensor]:
+    """Whether it is a tensor that arrives whole by `export` alone."""
+    return (
+        type(value) is Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and value.dtype in tensors.CODES
+        and (has_edges or not value.requires_grad)
+        and not (value.is_nested or vars(value) or agent.device_maps or Tensor in reducers)
+    )
+
+
+def export(tensor: Tensor, has_edges: bool, loans: list[tensors.Loan] | None) -> _native.Tensor:
+    root = sweep.root(tensor) if has_edges and tensor.requires_grad else None
+    return tensors.export(tensor, loans, root, True)
 
 
 def is_in_call() -> bool:
@@ -146,21 +166,14 @@ class _Packer(pickle.Pickler):
                 return _left_to_torch(tensor, is_edge)
             with torch._C.DisableTorchFunctionSubclass():
                 return self._reduce_with_state(tensor, is_edge)
-        if (
-            tensor.is_cpu
-            and tensor.layout is torch.strided
-            and tensor.dtype in tensors.CODES
-            and is_edge == needs_gradient
-            and not (tensor.is_nested or vars(tensor) or agent.device_maps)
-        ):
+        if is_plain(tensor, is_edge):
             if len(self.tensors) >= _MOST_BUFFERS and not is_edge:
                 return tensor.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return _plain, (self._attach(tensor, is_edge),)
         return self._reduce_with_state(tensor, is_edge)
 
     def _attach(self, tensor: Tensor, is_edge: bool) -> int:
-        root = sweep.root(tensor) if is_edge else None
-        self.tensors.append(tensors.export(tensor, self.loans, root, True))
+        self.tensors.append(export(tensor, is_edge, self.loans))
         return len(self.tensors) - 1
 
     def _reduce_with_state(self, tensor: Tensor, is_edge: bool) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from .. import _native
-from . import agent, calls, contexts, pickling, serving
+from . import agent, calls, contexts, pickling, requests, serving
 from .agent import WorkerInfo
 from .futures import Future
 from .options import UNSET_RPC_TIMEOUT
@@ -122,11 +122,17 @@ class RRef(Generic[T]):
                 "Can not pickle rref in python pickler: it can only travel in a call, since its "
                 "owner could not count any other copy"
             )
+        return _arrived, (pickling.attach_reference(self._lend()),)
+
+    def _lend(self) -> _native.Reference:
         self._check_alive("fork an UserRRef")
-        return _arrived, (pickling.attach_reference(self._reference),)
+        return self._reference
 
     def __repr__(self) -> str:
         return f"{'OwnerRRef' if self.is_owner() else 'UserRRef'}({self._reference})"
+
+
+requests.rref_type = RRef
 
 
 def create(

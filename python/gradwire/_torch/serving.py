@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _native
-from . import agent, contexts, pickling, saved, sweep, tensors
+from . import agent, contexts, pickling, requests, saved, sweep, tensors
 from .errors import Raised
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def from_data(data: _native.Data) -> Any:
 
 def _run_pickled(request: pickling.Payload) -> Any:
     try:
-        function, args, kwargs = pickling.unpack(request)
+        function, args, kwargs = requests.unpack(request)
     except (AttributeError, ImportError) as error:
         raise RuntimeError(
             f"{error}. The RPC pickler does not serialize code: a function or a class is sent by "

@@ -12,7 +12,7 @@ import itertools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,8 @@ class _Sent(Function):
     def backward(ctx: Any, _: Tensor) -> Tensor:
         run = _thread.run
         assert run is not None, "only a sweep has tokens"
-        return tensors.import_(run.sweep.seed(run.places[ctx])).to(ctx.device)
+        seed = tensors.import_(run.sweep.seed(run.places[ctx]))
+        return seed if seed.device == ctx.device else seed.to(ctx.device)
 
 
 class _Received(Function):
@@ -98,11 +99,16 @@ _SentNode: Any = _Sent._backward_cls
 _ReceivedNode: Any = _Received._backward_cls
 
 
-def _apply(function: type[Function], *arguments: object) -> Any:
+# What `Function.apply` adds to these is for `torch.func`, and costs as much as they do.
+_send = super(Function, _Sent).apply  # type: ignore[misc]
+_receive = super(Function, _Received).apply  # type: ignore[misc]
+
+
+def _recorded(apply: Callable[..., Tensor], *arguments: object) -> Tensor:
     if torch.is_grad_enabled():
-        return function.apply(*arguments)
+        return apply(*arguments)
     with torch.enable_grad():
-        return function.apply(*arguments)
+        return apply(*arguments)
 
 
 def _is_plain(parameter: Tensor) -> bool:
@@ -115,16 +121,12 @@ def root(tensor: Tensor) -> Tensor:
     """Where the gradient of `tensor`, as it is now, is to go. A token holds no elements."""
     if tensor.is_leaf and _is_plain(tensor):
         return tensor
-    token: Tensor = _apply(_Sent, tensor)
-    return token
+    return _recorded(_send, tensor)
 
 
 def receive(arrived: _native.Tensor) -> Tensor:
     """torch's tensor for one that has arrived, and may end an edge."""
-    tensor: Tensor = (
-        _apply(_Received, _ANCHOR, arrived) if arrived.is_edge else tensors.import_(arrived)
-    )
-    return tensor
+    return _recorded(_receive, _ANCHOR, arrived) if arrived.is_edge else tensors.import_(arrived)
 
 
 def _walk(roots: Sequence[Tensor]) -> dict[Node, int]:
@@ -220,22 +222,25 @@ def _run_engine(roots: list[Tensor], run: _Run) -> None:
     if not run.sweep.is_ready:
         roots = _chain(roots)
     seeds = [_ONE if type(it.grad_fn) is _SentNode else torch.ones_like(it) for it in roots]
+    arguments = tuple(roots), tuple(seeds), run.sweep.keeps_graph, False, tuple(leaves)
+    if not replicas.of_parameter.data:
+        return _run_on_this_thread(arguments)
     with contextlib.ExitStack() as stack:
-        if replicas.of_parameter.data:
-            for replica in replicas.among(leaves):
-                stack.enter_context(replica.lend_grads(run.sweep))
-        # Otherwise a GPU's thread could queue work behind a node that is waiting for it.
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        for replica in replicas.among(leaves):
+            stack.enter_context(replica.lend_grads(run.sweep))
+        _run_on_this_thread(arguments)
+
+
+def _run_on_this_thread(arguments: tuple[Any, ...]) -> None:
+    """Otherwise a GPU's thread could queue work behind a node that is waiting for it."""
+    was_enabled = torch._C._is_multithreading_enabled()
+    torch._C._set_multithreading_enabled(False)
+    try:
         # With `inputs`, a reentrant checkpoint fails. Without, it would write to `.grad`.
-        Variable._execution_engine.run_backward(
-            tuple(roots),
-            tuple(seeds),
-            run.sweep.keeps_graph,
-            False,
-            tuple(leaves),
-            allow_unreachable=True,
-            accumulate_grad=True,
-        )
+        engine = Variable._execution_engine
+        engine.run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
+    finally:
+        torch._C._set_multithreading_enabled(was_enabled)
 
 
 def _chain(roots: list[Tensor]) -> list[Tensor]:
@@ -255,7 +260,8 @@ def _fit(parameter: Tensor, gradient: Tensor) -> Tensor:
     if gradient.shape != parameter.shape:
         shapes = [*gradient.shape], [*parameter.shape]
         raise RuntimeError("a gradient of shape {} came for a tensor of shape {}".format(*shapes))
-    gradient = gradient.to(parameter.device, parameter.dtype)
+    if not parameter.is_cpu or gradient.dtype is not parameter.dtype:
+        gradient = gradient.to(parameter.device, parameter.dtype)
     return gradient if _is_laid_out_as(parameter, gradient) else _copy(parameter, gradient)
 
 

@@ -47,7 +47,7 @@ def export(
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
         tensor = tensor.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
     if not tensor.is_contiguous() and not (keeps_strides and _has_few_gaps(tensor)):
-        tensor = tensor.detach().contiguous()
+        tensor = (tensor.detach() if tensor.requires_grad else tensor).contiguous()
     if (code := CODES.get(tensor.dtype)) is None:
         raise TypeError(f"a tensor of {tensor.dtype} can only be sent in a call to Python")
     loan = None

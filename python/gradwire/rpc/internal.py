@@ -39,7 +39,7 @@ class _InternalRPCPickler:
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: object) -> int | None:
                 if isinstance(value, RRef):
-                    value._check_alive("fork an UserRRef")
+                    value._lend()
                 elif not isinstance(value, Tensor):
                     return None
                 table.append(value)
