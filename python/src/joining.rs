@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradwire::runtime::Tokio;
 use gradwire::trace::Recorder;
 use gradwire::{
     Address, Backend, Builder, Error, ErrorKind, Group, Key, Limits, MeetingPoint, Result, Runtime,
@@ -16,6 +15,7 @@ use pyo3::prelude::*;
 use crate::engine::Torch;
 use crate::error::{OrRaise, failure};
 use crate::process::{Object, Process};
+use crate::runtime::Paced;
 use crate::serving;
 use crate::waiting::wait;
 use crate::worker::{Worker, limit};
@@ -81,29 +81,6 @@ fn recorder() -> Recorder {
     kept.insert(recorder.unwrap_or_else(|| (process, Recorder::new()))).1.clone()
 }
 
-/// Its threads only move bytes, and while they poll they take cores from torch, so there are few.
-fn runtime() -> Result<Tokio> {
-    /// One of its own tasks may be the last to hold it, and must not wait for it.
-    struct Owned(Option<tokio::runtime::Runtime>);
-    impl Drop for Owned {
-        fn drop(&mut self) {
-            self.0.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
-        }
-    }
-    let threads =
-        std::thread::available_parallelism().map_or(1, |cores| cores.get() / 8).clamp(1, 4);
-    let started = (tokio::runtime::Builder::new_multi_thread().worker_threads(threads))
-        .enable_all()
-        .thread_name("gradwire")
-        .build()
-        .map_err(|error| Error::new(ErrorKind::Io, format!("cannot start tokio: {error}")))?;
-    let (handle, owned) = (started.handle().clone(), Owned(Some(started)));
-    Ok(Tokio::on(handle).with_threads(move |work| {
-        let _kept = &owned;
-        Process::spawn("gradwire-pool", work)
-    }))
-}
-
 fn builder(name: String, place: &Place<'_>, options: &Options) -> Result<Builder> {
     let backend = if options._uses_shared_memory { Backend::Auto } else { Backend::Tcp };
     // Under torch no request waits for another to end, and handlers that fill a batch rely on that.
@@ -112,7 +89,7 @@ fn builder(name: String, place: &Place<'_>, options: &Options) -> Result<Builder
     // Nor does torch limit a message, and one may be a whole model.
     limits.message_bytes = usize::MAX / 2;
     let builder = Builder::new(name)
-        .runtime(Arc::new(runtime()?))
+        .runtime(Arc::new(Paced::start()?))
         .transports(backend.transports()?)
         .key(Key::for_user()?)
         .limits(limits)

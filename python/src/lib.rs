@@ -10,7 +10,7 @@
 //   payload, data                     what Python's calls carry, and what Rust's do
 //   context, reference
 //   engine                            PyTorch as an engine
-//   waiting, memory, error
+//   runtime, waiting, memory, error
 //   process, threads, housekeeper     being a guest in the interpreter
 
 mod context;
@@ -24,6 +24,7 @@ mod payload;
 mod process;
 mod reference;
 mod reply;
+mod runtime;
 mod serving;
 mod threads;
 mod waiting;

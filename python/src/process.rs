@@ -11,6 +11,7 @@ use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use gradwire::{Error, ErrorKind};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -28,6 +29,8 @@ pub(crate) struct Process {
     /// How many threads hold a [`Pass`].
     inside: AtomicUsize,
     is_exiting: AtomicBool,
+    /// When the latest handler began, until one ends or waits.
+    pub(crate) handler_began: Mutex<Option<Instant>>,
     housekeeper: Housekeeper,
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
+use std::time::Instant;
 
 use futures_channel::oneshot;
 use futures_util::FutureExt;
@@ -74,9 +75,12 @@ fn hand_over<R: Send + 'static>(
     });
     let responder = Responder(Unforked::new(Mutex::new(Some(respond))));
     let context = Handle::current(call.worker()).map(Context::found);
+    let began = &Process::current().handler_began;
+    *began.lock() = Some(Instant::now());
     Process::attach(|py| {
         Process::current().housekeeper().collect(py);
         let served = call_in(method.bind(py), (request, context, responder));
+        *began.lock() = None;
         served.map(drop).map_err(|error| failure(py, error))
     })??;
     Ok(Response(receiver))

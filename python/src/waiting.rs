@@ -25,6 +25,9 @@ pub(crate) fn wait<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Se
     let (process, exiting) = (Process::current(), || PySystemExit::new_err(()));
     let _pass = process.enter().ok_or_else(exiting)?;
     let (mut future, slice) = (pin!(future), if threads::is_ours() { LONG_SLICE } else { SLICE });
+    if threads::is_ours() {
+        *process.handler_began.lock() = None;
+    }
     loop {
         let output = py.detach(|| block_within(slice, future.as_mut()));
         if process.is_exiting() {

@@ -286,6 +286,21 @@ def test_a_reference_has_proxies_travels_and_frees_its_value(group):
     group(drive, size=3)
 
 
+def test_an_argument_that_is_named_twice_arrives_once(group):
+    def drive():
+        tensor, value = torch.ones(2), rpc.remote("w1", echo, (3,))
+        assert not rpc.rpc_sync("w1", are_same, (tensor, tensor.clone()))
+        assert rpc.rpc_sync("w1", are_same, (tensor, tensor))
+        assert rpc.rpc_sync("w1", are_same, (value, value))
+        assert rpc.rpc_sync("w1", tensor.add, (torch.ones(2),)).tolist() == [2, 2]
+
+    group(drive)
+
+
+def are_same(first, second):
+    return first is second
+
+
 def test_a_programs_own_pickler_encodes_its_requests(group):
     class Doubling(rpc.internal._InternalRPCPickler):
         def serialize(self, call):

@@ -100,8 +100,8 @@ _ReceivedNode: Any = _Received._backward_cls
 
 
 # What `Function.apply` adds to these is for `torch.func`, and costs as much as they do.
-_send = super(Function, _Sent).apply  # type: ignore[misc]
-_receive = super(Function, _Received).apply  # type: ignore[misc]
+_send = super(Function, _Sent).apply
+_receive = super(Function, _Received).apply
 
 
 def _recorded(apply: Callable[..., Tensor], *arguments: object) -> Tensor:
