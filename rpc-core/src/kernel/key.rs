@@ -34,7 +34,7 @@ impl Key {
     /// ```no_run
     /// # use gradwire_core::{Builder, Key};
     /// let builder = Builder::new("trainer").key(Key::for_user()?);
-    /// # gradwire_core::Result::Ok(())
+    /// # Ok::<(), gradwire_core::Error>(())
     /// ```
     pub fn for_user() -> Result<Self> {
         match Self::from_variable() {
