@@ -34,6 +34,15 @@ def test_a_group_starts_and_starts_again_by_each_method(forked, scheme, port, tm
     forked(worker, 3)
 
 
+def test_the_file_of_a_group_is_gone_before_any_worker_can_start_again(forked, tmp_path):
+    def worker(rank):
+        rpc.init_rpc(f"w{rank}", None, rank, 3, Options(init_method=f"file://{tmp_path}/store"))
+        rpc.shutdown()
+        assert not (tmp_path / "store").exists()
+
+    forked(worker, 3)
+
+
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_process_group_may_have_the_same_port(forked, port, is_first):
     def worker(rank):

@@ -76,6 +76,11 @@ class Agent:
         self.stop_serving: Callable[[], None] = lambda: None
         self._options = options
 
+    def leave_store(self) -> None:
+        """References keep the agent, and must not keep the store's port or file."""
+        self.withdraw()
+        self.store, self.withdraw = None, lambda: None
+
     def get_worker_info(self, who: str | int | None = None) -> WorkerInfo:
         return self.info if who is None else WorkerInfo._known(*self.worker.info(callee(who)))
 

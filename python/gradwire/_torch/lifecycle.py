@@ -68,11 +68,9 @@ def stop(why: str) -> None:
     stopping, agent.running = agent.running, None
     if stopping is not None:
         agent.absence = "it has been shut down"
-        stopping.withdraw()
+        stopping.leave_store()
         stopping.worker.abandon(why)
         stopping.stop_serving()
-        # References keep the agent, and must not keep the store's port or file.
-        stopping.store, stopping.withdraw = None, lambda: None
         _native.collect()
 
 

@@ -109,6 +109,9 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
             elif running.store is not None:
                 # A group that met elsewhere may have Rust workers, which enter no such barrier.
                 _wait_all_workers(timeout)
+                # The last to leave a `file://` store deletes it, and must do so before the barrier
+                # below lets another worker open it for the next group.
+                running.leave_store()
             if (path := os.environ.get("GRADWIRE_TRACE")) and running.info.id == 0:
                 trace.save(path)
             running.worker.shutdown(_left(timeout, started))
