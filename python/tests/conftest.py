@@ -39,6 +39,12 @@ def own_key(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("GRADWIRE_KEY", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """From python/, a child would import the sources, which lack the extension."""
+    monkeypatch.chdir(tmp_path)
+
+
 def run_forked(body, size, doomed=()):
     """Runs `body(rank)` in `size` processes. Those in `doomed` are ended once the others have."""
 
