@@ -20,12 +20,27 @@ impl Loading {
         Self { directory, restarts: 0 }
     }
 
-    pub(super) fn first(&self) -> Result<Option<Folder>> {
-        self.directory.current()
+    /// Opens the current checkpoint, which then stays for as long as its manifest is held.
+    pub(super) fn first(&mut self) -> Result<Option<Manifest>> {
+        self.directory.current()?.map(|folder| self.open(folder)).transpose()
     }
 
-    /// The checkpoint to read instead of `failed`, if a save has replaced that. Otherwise it gives `cause`.
-    pub(super) fn after_failure(&mut self, failed: &Folder, cause: Error) -> Result<Folder> {
+    /// Opens the checkpoint that has replaced `failed`. If none has, it gives `cause`.
+    pub(super) fn after_failure(&mut self, failed: &Folder, cause: Error) -> Result<Manifest> {
+        let folder = self.replacement(failed, cause)?;
+        self.open(folder)
+    }
+
+    fn open(&mut self, mut folder: Folder) -> Result<Manifest> {
+        loop {
+            match Manifest::open(folder.clone()) {
+                Ok(manifest) => return Ok(manifest),
+                Err(cause) => folder = self.replacement(&folder, cause)?,
+            }
+        }
+    }
+
+    fn replacement(&mut self, failed: &Folder, cause: Error) -> Result<Folder> {
         if !matches!(cause.kind(), ErrorKind::Io | ErrorKind::Decode) {
             return Err(cause);
         }

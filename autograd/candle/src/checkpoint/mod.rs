@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 
 use self::cleanup::Cleanup;
 use self::draft::Draft;
-use self::folder::{Directory, Folder};
+use self::folder::Directory;
 use self::loading::Loading;
 use self::lock::Backoff;
 use self::manifest::Manifest;
@@ -138,12 +138,12 @@ impl Checkpoints {
         worker: &Worker,
         optimizers: impl IntoIterator<Item = &'a DistributedOptimizer>,
     ) -> Result<Option<S>> {
-        let (shares, loading) = (shares_of(optimizers), Loading::new(self.open()?));
+        let (shares, mut loading) = (shares_of(optimizers), Loading::new(self.open()?));
         let mut next = blocking(worker, move || Ok((loading.first()?, loading))).await?;
         loop {
-            let (Some(folder), mut loading) = next else { return Ok(None) };
-            match self.stage(worker, &shares, folder.clone()).await {
-                Ok((manifest, staged)) => {
+            let (Some(manifest), mut loading) = next else { return Ok(None) };
+            match self.stage(worker, &shares, &manifest).await {
+                Ok(staged) => {
                     let state = manifest.state()?;
                     let done = move || {
                         loading::note_success(&manifest.folder);
@@ -158,26 +158,26 @@ impl Checkpoints {
                     return Ok(Some(state));
                 }
                 Err(cause) => {
-                    let retry = move || Ok((Some(loading.after_failure(&folder, cause)?), loading));
+                    let retry = move || {
+                        Ok((Some(loading.after_failure(&manifest.folder, cause)?), loading))
+                    };
                     next = blocking(worker, retry).await?;
                 }
             }
         }
     }
 
-    /// Has every owner read and check its part of `folder`.
+    /// Has every owner read and check its part of a checkpoint.
     async fn stage(
         &self,
         worker: &Worker,
         shares: &[RRef<Share>],
-        folder: Folder,
-    ) -> Result<(Manifest, Vec<RRef<Staged>>)> {
-        let manifest = blocking(worker, move || Manifest::open(folder)).await?;
+        manifest: &Manifest,
+    ) -> Result<Vec<RRef<Staged>>> {
         let names = all_answers(self.ask(worker, shares, owner::NAMES, |_| ())).await?;
         let records = manifest.records_for(&names)?;
         let read = |index: usize| (manifest.folder.clone(), records[index].clone());
-        let staged = all_answers(self.ask(worker, shares, owner::READ, read)).await?;
-        Ok((manifest, staged))
+        all_answers(self.ask(worker, shares, owner::READ, read)).await
     }
 
     /// As [`save`](Self::save), in one process.
@@ -207,23 +207,21 @@ impl Checkpoints {
         optimizers: impl IntoIterator<Item = &'a mut LocalOptimizer>,
     ) -> Result<Option<S>> {
         let mut loading = Loading::new(self.open()?);
-        let Some(mut folder) = loading.first()? else { return Ok(None) };
+        let Some(mut manifest) = loading.first()? else { return Ok(None) };
         let shares: Vec<&Share> =
             optimizers.into_iter().map(|optimizer| &optimizer.share).collect();
         let names: Vec<_> = shares.iter().map(|share| tensors::names(share)).collect();
-        let stage = |folder: &Folder| {
-            let manifest = Manifest::open(folder.clone())?;
+        let stage = |manifest: &Manifest| -> Result<Vec<_>> {
             let parts = shares.iter().zip(manifest.records_for(&names)?);
-            let loaded = parts.map(|(share, records)| tensors::read(share, folder, &records));
-            Ok((manifest, loaded.collect::<Result<Vec<_>>>()?))
+            parts.map(|(share, records)| tensors::read(share, &manifest.folder, &records)).collect()
         };
-        let (manifest, loaded) = loop {
-            match stage(&folder) {
-                Ok(staged) => break staged,
-                Err(cause) => folder = loading.after_failure(&folder, cause)?,
+        let loaded = loop {
+            match stage(&manifest) {
+                Ok(loaded) => break loaded,
+                Err(cause) => manifest = loading.after_failure(&manifest.folder, cause)?,
             }
         };
-        loading::note_success(&folder);
+        loading::note_success(&manifest.folder);
         let state = manifest.state()?;
         for (share, loaded) in shares.iter().zip(loaded) {
             loaded.apply(share, Access::Local)?;

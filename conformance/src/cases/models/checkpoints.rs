@@ -165,7 +165,7 @@ async fn saves_at_any_point_of_a_load_leave_it_whole(rig: &Rig) -> Outcome {
     let (mut run, reader) = (Run::start(rig, [1, 2]).await?, Run::start(rig, [1, 2]).await?);
     run.checkpoints = run.checkpoints.keep(1);
     run.save(0).await?;
-    let (mut history, mut load, mut polls) = (vec![run.values()], pin!(reader.load()), 0);
+    let (saved, mut load, mut polls) = (run.values(), pin!(reader.load()), 0);
     // A save replaces the checkpoint between any two steps of the load.
     let steps = loop {
         if let Some(outcome) = load.as_mut().now_or_never() {
@@ -174,11 +174,10 @@ async fn saves_at_any_point_of_a_load_leave_it_whole(rig: &Rig) -> Outcome {
         eventually("the load can go on", || reader.is_at_rest()).await?;
         run.train(polls..polls + 1).await?;
         polls += 1;
-        history.push(run.values());
         run.save(polls).await?;
         assert!(polls < 20, "the load starts again and again");
     };
-    assert_eq!(reader.values(), history[steps]);
+    assert_eq!((steps, reader.values()), (0, saved));
     run.save(polls).await?;
     assert_eq!(fs::read_dir(rig.dir().join("checkpoints"))?.count(), 3, "more than one is kept");
     Ok(())
