@@ -36,9 +36,10 @@ def test_a_group_starts_and_starts_again_by_each_method(forked, scheme, port, tm
 
 def test_the_file_of_a_group_is_gone_before_any_worker_can_start_again(forked, tmp_path):
     def worker(rank):
-        rpc.init_rpc(f"w{rank}", None, rank, 3, Options(init_method=f"file://{tmp_path}/store"))
-        rpc.shutdown()
-        assert not (tmp_path / "store").exists()
+        for file in (tmp_path / str(number) for number in range(30)):
+            rpc.init_rpc(f"w{rank}", None, rank, 3, Options(init_method=f"file://{file}"))
+            rpc.shutdown()
+            assert not file.exists()
 
     forked(worker, 3)
 

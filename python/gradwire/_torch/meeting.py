@@ -111,7 +111,9 @@ def _rendezvous(url: str, rank: int, size: int, timeout: float) -> tuple[Any, in
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=connect, name="gradwire-rendezvous", daemon=True).start()
+    thread = threading.Thread(target=connect, name="gradwire-rendezvous", daemon=True)
+    thread.start()
+    thread.join()  # It holds the store until it has ended.
     return outcome.result()
 
 

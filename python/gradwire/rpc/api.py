@@ -108,10 +108,7 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
                 running.withdraw()
             elif running.store is not None:
                 # A group that met elsewhere may have Rust workers, which enter no such barrier.
-                _wait_all_workers(timeout)
-                # The last to leave a `file://` store deletes it, and must do so before the barrier
-                # below lets another worker open it for the next group.
-                running.leave_store()
+                _leave_store_in_turn(running, timeout)
             if (path := os.environ.get("GRADWIRE_TRACE")) and running.info.id == 0:
                 trace.save(path)
             running.worker.shutdown(_left(timeout, started))
@@ -120,6 +117,17 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
         raise
     finally:
         lifecycle.stop(why)
+
+
+def _leave_store_in_turn(running: agent.Agent, timeout: float) -> None:
+    """The last to leave a `file://` store deletes it, unless another is leaving at the same time.
+
+    That must be over before `shutdown` returns anywhere, and the file is opened for the next group.
+    """
+    if running.info.id != 0:
+        running.leave_store()
+    _wait_all_workers(timeout)
+    running.leave_store()
 
 
 def _left(timeout: float, started: float) -> float:
