@@ -15,6 +15,7 @@ pub(super) fn cases() -> Vec<Case> {
         "reinit",
         [
             case!(processes_meet_again_at_one_address, "STOP-10", "GROUP-1").with_process(rounds),
+            case!(an_applicant_that_meets_a_stopping_host_tries_again, "STOP-10").with_tap(),
             case!(rounds_leave_no_thread_or_descriptor, "STOP-14"),
             case!(what_an_earlier_round_made_is_refused, "STOP-14"),
             case!(what_an_earlier_round_sent_is_refused, "STOP-14").with_faults(),
@@ -54,6 +55,19 @@ async fn processes_meet_again_at_one_address(rig: &Rig) -> Outcome {
     let [a, b, c] = rig.seats().map(|seat| seat.playing(&meeting));
     let _others = (rig.process(&a)?, rig.process(&c)?);
     rounds(rig, b).await
+}
+
+/// The host of the round before may still have the address.
+async fn an_applicant_that_meets_a_stopping_host_tries_again(rig: &Rig) -> Outcome {
+    const JOIN: &str = "gradwire.group.join";
+    for seats in [rig.seats::<2>(), rig.seats().map(Seat::open)] {
+        rig.tap().answer_as_stopping(JOIN);
+        let start = |seat: &Seat| rig.start(rig.builder(&seat.name()), seat.group());
+        let workers = join_all(seats.iter().map(start)).await?;
+        assert_eq!(workers[1].roster().len(), 2);
+        assert_eq!(rig.tap().take_priorities(JOIN).len(), 2);
+    }
+    Ok(())
 }
 
 async fn rounds_leave_no_thread_or_descriptor(rig: &Rig) -> Outcome {

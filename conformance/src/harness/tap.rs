@@ -19,6 +19,7 @@ struct State {
     sent: Vec<(MessageKind, Priority)>,
     lost: Vec<MessageKind>,
     waiting: Vec<MessageKind>,
+    too_late: Option<MessageKind>,
 }
 
 impl Tap {
@@ -36,6 +37,11 @@ impl Tap {
     /// Loses every request for `function` from now on, even one from a worker to itself.
     pub(crate) fn lose(&self, function: &str) {
         self.0.lock().lost.push(MessageKind::new(function));
+    }
+
+    /// Answers the next request for `function` as a worker does that is just stopping.
+    pub(crate) fn answer_as_stopping(&self, function: &str) {
+        self.0.lock().too_late = Some(MessageKind::new(function));
     }
 
     /// How many handlers of `function` have been polled, and have not ended.
@@ -102,6 +108,9 @@ impl RpcAgent for Tapped<Box<dyn RpcAgent>> {
 impl RequestCallback for Tapped<Arc<dyn RequestCallback>> {
     async fn process(&self, from: &WorkerInfo, request: Message) -> Result<Message> {
         let (kind, mut waiting) = (request.kind.clone(), None);
+        if self.tap.0.lock().too_late.take_if(|late| *late == kind).is_some() {
+            return Err(Error::new(ErrorKind::NotRunning, "the worker is not running"));
+        }
         let mut handler = self.inner.process(from, request);
         poll_fn(|cx| {
             let polled = handler.as_mut().poll(cx);

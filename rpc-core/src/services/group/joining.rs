@@ -124,7 +124,13 @@ impl Joining<'_> {
             group.calls.call(host.without_timeout(), JOIN, &application, CallForm::Future);
         match select(pin!(group.joined()), verdict).await {
             Either::Left((joined, _)) => joined,
-            Either::Right((Err(error), _)) if group.joined.get().is_none() => Err(error),
+            Either::Right((Err(error), _)) if group.joined.get().is_none() => {
+                // A host that is stopping may be about to give its address to the next group's.
+                Err(match error.kind() {
+                    ErrorKind::NotRunning => Error::new(ErrorKind::Connection, error.to_string()),
+                    _ => error,
+                })
+            }
             Either::Right((_, joined)) => {
                 let host = [group.peers.get_or_insert(&host)];
                 select(joined, pin!(async { Err(group.peers.first_gone(&host).await) }))
