@@ -11,7 +11,7 @@
 #[doc(inline)]
 pub use gradwire_autograd_core::{
     Context, ContextGuard, ContextId, Engine, Graph, Parameter, Report, Saved, Updates, engine,
-    install, tensor,
+    install, is_grad_enabled, no_grad, tensor, with_grad_enabled,
 };
 #[cfg(feature = "candle")]
 #[doc(inline)]

@@ -5,12 +5,12 @@ use std::future::poll_fn;
 use std::ops::Deref;
 use std::pin::pin;
 
-use gradwire_core::{Failure, RRef, Result, Worker, try_block_on};
+use gradwire_core::{Error, ErrorKind, Failure, RRef, Result, Worker, try_block_on};
 
 use crate::context::current;
 use crate::context::record::Report;
 use crate::context::state::LocalContext;
-use crate::engine::{Engine, Graph, TensorId};
+use crate::engine::{Engine, Graph, Guarded, Role, TensorId, contain};
 use crate::ids::ContextId;
 use crate::pass;
 
@@ -175,10 +175,28 @@ impl<E: Engine> Context<E> {
         self.0.tape.take_gradient(parameter)
     }
 
+    /// Puts `gradient` in the place of any that this worker has for `parameter`.
+    pub fn set_gradient(&self, parameter: &E::Tensor, gradient: E::Gradient) -> Result<()> {
+        contain(|| self.0.tape.set_gradient(E::id(parameter), adopt::<E>(parameter, gradient)?))?
+    }
+
+    /// Adds to the gradient of `parameter`, as a backward pass does.
+    pub fn add_gradient(&self, parameter: &E::Tensor, more: E::Gradient) -> Result<()> {
+        contain(|| self.0.tape.accumulate(E::id(parameter), adopt::<E>(parameter, more)?))?
+    }
+
     /// What the context has recorded on this worker.
     pub fn report(&self) -> Result<Report> {
         self.0.tape.with(|recorded| recorded.report())
     }
+}
+
+fn adopt<E: Engine>(parameter: &E::Tensor, gradient: E::Gradient) -> Result<Guarded<E::Gradient>> {
+    if E::role(parameter) != Role::Parameter {
+        let message = "only a parameter has a gradient, not a constant or a computed tensor";
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
+    E::adopt_gradient(parameter, gradient).map(Guarded::new)
 }
 
 impl<E: Engine> Clone for Context<E> {

@@ -14,7 +14,7 @@
 //   context                    what a worker records of each context, and how contexts spread and end
 //   parameter                  parameters, their saved versions, and the log of their updates
 //   engine                     the contract with a tensor library
-//   ids, tensor                the names of contexts, edges and passes; the description of a tensor
+//   ids, no_grad, tensor       names of contexts, edges and passes; inference; the description of a tensor
 //
 // Spans have targets under `gradwire_autograd`, the name that programs filter by.
 
@@ -23,6 +23,7 @@ pub mod engine;
 mod handle;
 mod ids;
 mod install;
+mod no_grad;
 mod parameter;
 mod pass;
 pub mod tensor;
@@ -33,5 +34,6 @@ pub use engine::{Engine, Graph};
 pub use handle::{Context, ContextGuard};
 pub use ids::ContextId;
 pub use install::install;
+pub use no_grad::{is_grad_enabled, no_grad, with_grad_enabled};
 pub use parameter::{Parameter, Saved};
 pub use updates::Updates;

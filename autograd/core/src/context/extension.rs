@@ -11,14 +11,21 @@ use super::headers;
 use super::state::WorkerState;
 use super::tape::Closing;
 use crate::engine::Engine;
+use crate::no_grad::is_grad_enabled;
 
 impl<E: Engine> Extension for WorkerState<E> {
     fn capture(&self) -> Option<Arc<dyn Ambient>> {
+        if !is_grad_enabled() {
+            return Some(self.no_grad.clone());
+        }
         Some(Arc::new(self.inside(self.current()?)))
     }
 
     fn on_call(&self, call: &CallInfo<'_>, request: &mut Message) -> Result<Option<ReplyHook>> {
         self.stacks.make_current();
+        if !call.control && !is_grad_enabled() {
+            headers::write_no_grad(request);
+        }
         let tape = match if call.control { None } else { self.current() } {
             Some(tape) if headers::write_request(&tape, call.peer, request)? => Some(tape),
             _ => None,
@@ -38,6 +45,9 @@ impl<E: Engine> Extension for WorkerState<E> {
         request: &mut Message,
     ) -> Result<Option<Arc<dyn Ambient>>> {
         self.stacks.make_current();
+        if headers::read_no_grad(request) {
+            return Ok(Some(self.no_grad.clone()));
+        }
         let tape = match headers::read_context(request)? {
             Some(origin) => self.admit(call.worker, origin, call.peer)?,
             None => None,

@@ -4,6 +4,7 @@
 //! name. The edge header is the serial of the first edge (`u64`), then the index of each edge's
 //! buffer (`u32`); serials count up from the first. The header of unused edges lists the serials
 //! (`u64`) of edges that began on the message's receiver, and along which no gradient will come.
+//! A request that is made without gradients has an empty header that says so, and none of the others.
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use crate::ids::{ContextSerial, Edge, EdgeSerial};
 const CONTEXT: HeaderId = HeaderId(32);
 const EDGES: HeaderId = HeaderId(33);
 const UNUSED: HeaderId = HeaderId(34);
+const NO_GRAD: HeaderId = HeaderId(35);
 
 /// How many unused edges one message names. The rest go with the next.
 const MOST_UNUSED: usize = 4096;
@@ -26,6 +28,14 @@ type Bytes = SmallVec<[u8; 48]>;
 
 /// Who opened a context, and which of its contexts it is.
 pub(crate) type Origin = (WorkerInfo, ContextSerial);
+
+pub(crate) fn write_no_grad(request: &mut Message) {
+    request.headers.insert(NO_GRAD, &[]);
+}
+
+pub(crate) fn read_no_grad(request: &Message) -> bool {
+    request.headers.get(NO_GRAD).is_some()
+}
 
 /// Puts `request` in the context, and says whether that is still open.
 pub(crate) fn write_request<E: Engine>(

@@ -21,6 +21,8 @@ pub(crate) struct WorkerState<E: Engine> {
     pub(crate) update_log: Arc<UpdateLog>,
     /// The state of every request that is in no context.
     pub(super) outside: Arc<RequestState<E>>,
+    /// And of every one without gradients.
+    pub(super) no_grad: Arc<RequestState<E>>,
     pub(crate) stacks: Arc<LargeStacks>,
     pub(crate) engine_state: EngineState,
     pub(crate) passes_begun: AtomicU64,
@@ -33,6 +35,7 @@ impl<E: Engine> WorkerState<E> {
         Self {
             table: Mutex::default(),
             outside: Arc::new(RequestState::new(update_log.clone(), None)),
+            no_grad: Arc::new(RequestState::no_grad(update_log.clone())),
             update_log,
             stacks: Arc::default(),
             engine_state: EngineState::default(),

@@ -176,6 +176,15 @@ impl<E: Engine> Tape<E> {
         }
     }
 
+    pub(crate) fn set_gradient(
+        &self,
+        parameter: TensorId,
+        gradient: Guarded<E::Gradient>,
+    ) -> Result<()> {
+        let total = Total::new().plus(&Arc::new(gradient), &Self::ARITHMETIC)?;
+        self.with(|recorded| recorded.gradients.insert(parameter, total.clone())).map(drop)
+    }
+
     pub(crate) fn gradient(&self, parameter: &E::Tensor) -> Result<Option<E::Gradient>> {
         let id = contain(|| E::id(parameter))?;
         Self::sum(self.with(|recorded| recorded.gradients.get(&id).cloned())?)

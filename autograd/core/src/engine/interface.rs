@@ -74,6 +74,15 @@ pub trait Engine: Sized + Send + Sync + 'static {
     /// The sum of two gradients of one parameter. Neither may be changed.
     fn accumulate(total: &Self::Gradient, more: &Self::Gradient) -> Result<Self::Gradient>;
 
+    /// Makes a gradient that a program gives fit to be stored for `parameter`, or says why it is not.
+    fn adopt_gradient(
+        parameter: &Self::Tensor,
+        gradient: Self::Gradient,
+    ) -> Result<Self::Gradient> {
+        let _ = parameter;
+        Ok(gradient)
+    }
+
     /// How many elements `gradient` stores. An engine with sparse gradients says so here, and a context
     /// then sums small ones with each other before it adds them to a large one.
     fn gradient_size(gradient: &Self::Gradient) -> usize {
