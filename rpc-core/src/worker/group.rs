@@ -142,6 +142,23 @@ impl Worker {
         shutdown::shutdown(&self.node, self.deadline(timeout)).await
     }
 
+    /// Serves calls until this worker is stopped, and then [shuts down](Self::shutdown).
+    ///
+    /// In a fixed group that is when the others have shut down. In an open one it is when a member
+    /// [asks it to stop](Self::ask_to_stop), when a clone of it stops, or when it is left alone in a
+    /// group that nobody can join any more. Dropping the future stops the worker abruptly.
+    pub async fn serve_until_stopped(&self) -> Result<()> {
+        shutdown::serve_until_stopped(&self.node).await
+    }
+
+    /// Ends the [`serve_until_stopped`](Self::serve_until_stopped) of a member of an open group, which
+    /// may be this worker. It does not wait for that member to leave.
+    ///
+    /// Dropping the future cancels the request.
+    pub async fn ask_to_stop(&self, who: impl Destination) -> Result<()> {
+        self.node.group.ask_to_stop(&self.peer(who)?).await
+    }
+
     /// Stops over an error, without waiting for the group's work, and tells the peers why.
     ///
     /// Their calls to this worker, and their own shutdown, then fail with `cause` in the message.

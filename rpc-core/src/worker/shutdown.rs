@@ -42,6 +42,18 @@ pub(super) async fn shutdown(node: &Arc<Node>, deadline: Option<Instant>) -> Res
     outcome.and(left.ok_or_else(late)).and(leaks)
 }
 
+pub(super) async fn serve_until_stopped(node: &Arc<Node>) -> Result<()> {
+    refuse_from_within(&node.group, "serve_until_stopped")?;
+    let _stop = StopOnDrop(node.clone());
+    if node.group.membership == Membership::Open {
+        node.group.end_of_service().await;
+    }
+    shutdown(node, None).await?;
+    // A clone may have begun the shutdown, and is not to be cut short.
+    node.group.stopped().await;
+    Ok(())
+}
+
 /// Ends this worker's work, tells its peers, and stops.
 pub(super) async fn leave(node: &Arc<Node>, cause: Option<Error>) {
     let _stop = StopOnDrop(node.clone());

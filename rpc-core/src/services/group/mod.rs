@@ -9,6 +9,7 @@ pub(crate) mod joining;
 mod launch;
 mod leaving;
 mod roster;
+mod serving;
 pub(crate) mod sync;
 mod tickets;
 mod unattended;
@@ -46,6 +47,7 @@ pub(crate) struct GroupState {
     host: Host,
     collectives: Collectives,
     pub(crate) events: Announcer,
+    asked_to_stop: Latch<()>,
     shutting_down: AtomicBool,
     closed: AtomicBool,
 }
@@ -70,6 +72,7 @@ impl GroupState {
             host: Host::default(),
             collectives: Collectives::default(),
             events: Announcer::default(),
+            asked_to_stop: Latch::default(),
             shutting_down: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         }
@@ -115,6 +118,7 @@ impl GroupState {
 pub(crate) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
     host::serve(group, functions);
     roster::serve(group, functions);
+    serving::serve(group, functions);
     collective::serve(group, functions);
     sync::serve(group, functions);
 }
