@@ -8,6 +8,7 @@ mod data;
 mod digits;
 mod epochs;
 mod flags;
+#[path = "../common/launch.rs"]
 mod launch;
 mod local;
 
@@ -99,7 +100,7 @@ async fn run(flags: Flags) -> Result<()> {
         return local::train(&flags).await;
     }
     let (runtime, transports) = (flags.runtime.start()?, flags.backend.transports()?);
-    let (group, children) = launch::group()?;
+    let (group, children) = launch::group(NAMES.len() as u32)?;
     let dataset = (group.rank() == 0).then(|| Dataset::load(flags.data.as_deref())).transpose()?;
     let recorder = Recorder::new();
     if flags.trace.is_some() {
@@ -134,7 +135,11 @@ async fn run(flags: Flags) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    launch::use_one_thread();
+    // Each rank does one small thing at a time, so more threads only cost wake-ups.
+    launch::use_threads(
+        &["RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS", "ASYNC_STD_THREAD_COUNT"],
+        1,
+    );
     let Err(error) = gradwire::block_on(run(clap::Parser::parse())) else {
         return ExitCode::SUCCESS;
     };

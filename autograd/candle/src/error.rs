@@ -6,3 +6,7 @@ use gradwire_core::{Error, ErrorKind};
 pub(crate) fn error(cause: candle_core::Error) -> Error {
     Error::new(ErrorKind::Failed, cause.to_string()).with_source(cause)
 }
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}

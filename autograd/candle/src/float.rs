@@ -4,8 +4,12 @@ use std::cell::Cell;
 use std::ops::Neg;
 
 use candle_core::{
-    CpuStorage, DType, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail,
+    CpuStorage, CustomOp1, DType, InplaceOp1, Layout, Result, Shape, Storage, Tensor, WithDType,
+    bail,
 };
+use half::{bf16, f16};
+
+pub(crate) use self::sealed::Stored;
 
 /// `f32` or `f64`, so that an update [`Rule`](crate::optim::Rule) is written once for both.
 ///
@@ -33,7 +37,7 @@ mod sealed {
 }
 
 macro_rules! float {
-    ($float:ty, $variant:ident) => {
+    ($float:ty) => {
         impl Float for $float {
             #[inline]
             fn sqrt(self) -> Self {
@@ -50,8 +54,15 @@ macro_rules! float {
                 if <$float>::abs(self) < <$float>::MIN_POSITIVE { 0.0 } else { self }
             }
         }
+    };
+}
 
-        impl sealed::Stored for $float {
+float!(f32);
+float!(f64);
+
+macro_rules! stored {
+    ($($element:ty: $variant:ident),*) => {$(
+        impl Stored for $element {
             fn all_mut(storage: &mut CpuStorage) -> Result<&mut [Self]> {
                 match storage {
                     CpuStorage::$variant(elements) => Ok(elements),
@@ -59,13 +70,33 @@ macro_rules! float {
                 }
             }
         }
-    };
+    )*};
 }
 
-float!(f32, F32);
-float!(f64, F64);
+stored!(f32: F32, f64: F64, f16: F16, bf16: BF16);
 
-/// Evaluates `$body` with `$float` as the [`Float`] of `$dtype`, which a weight's is.
+/// The type in which elements of `dtype` are computed with, if a weight can have them.
+pub(crate) fn wide(dtype: DType) -> Option<DType> {
+    match dtype {
+        DType::F64 => Some(DType::F64),
+        DType::F32 | DType::F16 | DType::BF16 => Some(DType::F32),
+        _ => None,
+    }
+}
+
+pub(crate) fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}
+
+/// `tensor` in its [`wide`] type. Gradients pass through it.
+pub(crate) fn widen(tensor: &Tensor) -> Result<Tensor> {
+    match wide(tensor.dtype()) {
+        Some(dtype) => tensor.to_dtype(dtype),
+        None => bail!("expected a tensor of floats, and not of {:?}", tensor.dtype()),
+    }
+}
+
+/// Evaluates `$body` with `$float` as the [`Float`] of the [`wide`] type of `$dtype`.
 macro_rules! with_float {
     ($dtype:expr, $float:ident => $body:expr) => {
         if $dtype == candle_core::DType::F64 {
@@ -87,7 +118,10 @@ pub(crate) fn on_cpu(storage: &Storage) -> Result<&CpuStorage> {
 }
 
 /// The part of `storage` that a contiguous tensor covers.
-pub(crate) fn elements<'a, F: Float>(storage: &'a CpuStorage, layout: &Layout) -> Result<&'a [F]> {
+pub(crate) fn elements<'a, F: WithDType>(
+    storage: &'a CpuStorage,
+    layout: &Layout,
+) -> Result<&'a [F]> {
     Ok(&F::cpu_storage_as_slice(storage)?[span(layout)?])
 }
 
@@ -99,14 +133,55 @@ fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
 }
 
 /// Calls `work` with the elements of `tensor`, which are copied only if they are not contiguous.
-pub(crate) fn read<F: Float, T>(tensor: &Tensor, work: impl FnOnce(&[F]) -> T) -> Result<T> {
-    let tensor = tensor.contiguous()?;
-    let (storage, layout) = tensor.storage_and_layout();
-    Ok(work(elements(on_cpu(&storage)?, layout)?))
+pub(crate) fn read<F: WithDType, T>(tensor: &Tensor, work: impl FnOnce(&[F]) -> T) -> Result<T> {
+    // An operator, because candle lets those lock a storage twice although a writer is waiting.
+    struct Once<W>(Cell<Option<W>>);
+    impl<W: FnOnce(&CpuStorage, &Layout) -> Result<()>> CustomOp1 for Once<W> {
+        fn name(&self) -> &'static str {
+            "gradwire-read"
+        }
+
+        fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+            self.0.take().map_or(Ok(()), |work| work(storage, layout))?;
+            Ok((CpuStorage::U8(Vec::new()), Shape::from(0)))
+        }
+    }
+    let mut outcome = None;
+    let once = Once(Cell::new(Some(|storage: &CpuStorage, layout: &Layout| {
+        outcome = Some(work(elements(storage, layout)?));
+        Ok(())
+    })));
+    tensor.contiguous()?.apply_op1_no_bwd(&once)?;
+    outcome.ok_or_else(|| candle_core::Error::msg("candle skipped an operator"))
+}
+
+/// [`read`] of two tensors.
+pub(crate) fn read2<F: WithDType, T>(
+    (left, right): (&Tensor, &Tensor),
+    work: impl FnOnce(&[F], &[F]) -> T,
+) -> Result<T> {
+    read(left, |left| read(right, |right| work(left, right)))?
+}
+
+/// [`read`] of three tensors.
+pub(crate) fn read3<F: WithDType, T>(
+    (first, second, third): (&Tensor, &Tensor, &Tensor),
+    work: impl FnOnce(&[F], &[F], &[F]) -> T,
+) -> Result<T> {
+    read(first, |first| read2((second, third), |second, third| work(first, second, third)))?
+}
+
+/// Copies `values` into the contiguous `tensor`, which has their shape, in its own type.
+pub(crate) fn assign(tensor: &Tensor, values: &Tensor) -> Result<()> {
+    if tensor.shape() != values.shape() {
+        bail!("values of shape {:?} do not fit {:?}", values.shape(), tensor.shape())
+    }
+    let values = values.detach().to_dtype(tensor.dtype())?.flatten_all()?.contiguous()?;
+    tensor.detach().flatten_all()?.slice_set(&values, 0, 0)
 }
 
 /// Calls `work` to change the elements of the contiguous `tensor` in place.
-pub(crate) fn write<F: Float, T>(tensor: &Tensor, work: impl FnOnce(&mut [F]) -> T) -> Result<T> {
+pub(crate) fn write<F: Stored, T>(tensor: &Tensor, work: impl FnOnce(&mut [F]) -> T) -> Result<T> {
     struct Once<W>(Cell<Option<W>>);
     impl<W: FnOnce(&mut CpuStorage, &Layout) -> Result<()>> InplaceOp1 for Once<W> {
         fn name(&self) -> &'static str {

@@ -11,14 +11,19 @@
 //   optim           updates weights
 //   nn, operators   weights, layers, models and pipelines; the operators that are called by name
 //   engine          candle as an `Engine`: its backward pass, its gradients, its tensors on the wire
-//   error, float    candle's errors as gradwire's; tensors as slices of `f32` or `f64`
+//   kernels         vectorised arithmetic on slices
+//   the rest        errors, calls, files and their headers; tensors as slices of floats
 //
 // Spans and events have targets under `gradwire_autograd`, the name that programs filter by.
 
+mod calls;
 pub mod checkpoint;
 mod engine;
 mod error;
+mod files;
 mod float;
+mod header;
+mod kernels;
 pub mod nn;
 mod operators;
 pub mod optim;

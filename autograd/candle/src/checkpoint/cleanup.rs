@@ -5,10 +5,10 @@ use std::fs::TryLockError;
 use gradwire_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::files;
 use super::folder::{Directory, Folder};
 use super::lock::FileLock;
 use super::manifest::{self, Manifest};
+use crate::files;
 
 /// What to remove. The saver decides, since an owner with a disk of its own has no manifests.
 #[derive(Clone, Serialize, Deserialize)]

@@ -5,10 +5,10 @@ use std::{fs, io};
 use gradwire_core::{Error, ErrorKind, Result};
 
 use super::cleanup::{Cleanup, choose_kept};
-use super::files::{self, io_error};
 use super::folder::{Directory, Folder};
 use super::lock::Turn;
 use super::manifest::{self, Records};
+use crate::files::{self, io_error};
 
 /// A checkpoint that is being written, and the turn that keeps other saves out meanwhile.
 pub(super) struct Draft {

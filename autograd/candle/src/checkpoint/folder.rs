@@ -7,7 +7,7 @@ use std::{fs, io};
 use gradwire_core::Result;
 use serde::{Deserialize, Serialize};
 
-use super::files::{self, damaged, io_error};
+use crate::files::{self, damaged, io_error};
 
 /// Holds the name of the current checkpoint's folder.
 const CURRENT: &str = "CURRENT";

@@ -2,9 +2,9 @@
 
 use gradwire_core::{Error, ErrorKind, Result};
 
-use super::files;
 use super::folder::{Directory, Folder};
 use super::manifest::Manifest;
+use crate::files;
 
 /// How often a load starts again. With locks, a save can remove its checkpoint only before it has
 /// opened the manifest. Without them, saves may keep ahead of a slow load for ever.

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use gradwire_core::{Error, ErrorKind, Result};
 
-use super::files::{self, io_error};
 use super::folder::Directory;
+use crate::files::{self, io_error};
 
 const LOCK: &str = "LOCK";
 const LEASE_PREFIX: &str = "LOCK.lease-";

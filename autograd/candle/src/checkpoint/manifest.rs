@@ -7,9 +7,9 @@ use gradwire_core::{Error, ErrorKind, Result, wire};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::files::{self, damaged, io_error};
 use super::folder::Folder;
 use super::lock::FileLock;
+use crate::files::{self, damaged, io_error};
 
 /// The version that is written. Every earlier one must stay readable.
 const FORMAT: u32 = 2;

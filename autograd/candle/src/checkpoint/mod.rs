@@ -2,7 +2,6 @@
 
 mod cleanup;
 mod draft;
-mod files;
 mod folder;
 mod loading;
 mod lock;
@@ -24,9 +23,11 @@ use self::loading::Loading;
 use self::lock::Backoff;
 use self::manifest::Manifest;
 pub(crate) use self::owner::serve;
-use self::owner::{Staged, blocking};
-use crate::optim::share::{Access, Share};
-use crate::optim::{DistributedOptimizer, LocalOptimizer, Method, all_answers};
+use self::owner::{Method, Staged};
+use crate::calls::{all_answers, blocking};
+use crate::nn::Access;
+use crate::optim::share::Share;
+use crate::optim::{DistributedOptimizer, LocalOptimizer};
 
 /// A directory of checkpoints, of which one is current.
 ///
@@ -194,10 +195,9 @@ impl Checkpoints {
                 None => std::thread::sleep(backoff.pause(&directory)?),
             }
         };
-        let write = |(index, optimizer): (usize, &LocalOptimizer)| {
-            tensors::write(&optimizer.share, &draft.folder, index)
-        };
-        let records = optimizers.into_iter().enumerate().map(write).collect();
+        let shares = optimizers.into_iter().flat_map(|optimizer| &optimizer.shares);
+        let write = |(index, share)| tensors::write(share, &draft.folder, index);
+        let records = shares.enumerate().map(write).collect();
         draft.finish(records, &state, self.keep).0
     }
 
@@ -209,7 +209,7 @@ impl Checkpoints {
         let mut loading = Loading::new(self.open()?);
         let Some(mut manifest) = loading.first()? else { return Ok(None) };
         let shares: Vec<&Share> =
-            optimizers.into_iter().map(|optimizer| &optimizer.share).collect();
+            optimizers.into_iter().flat_map(|optimizer| &optimizer.shares).collect();
         let names: Vec<_> = shares.iter().map(|share| tensors::names(share)).collect();
         let stage = |manifest: &Manifest| -> Result<Vec<_>> {
             let parts = shares.iter().zip(manifest.records_for(&names)?);

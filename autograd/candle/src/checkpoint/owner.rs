@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use gradwire_autograd_core::Updates;
-use gradwire_core::{Builder, RRef, RemoteFn, Result, RpcFuture, Worker};
+use gradwire_core::{Builder, RRef, RemoteFn};
 use parking_lot::Mutex;
 
 use super::cleanup::Cleanup;
 use super::folder::Folder;
 use super::manifest::Records;
 use super::tensors::{self, Loaded};
+use crate::calls::blocking;
 use crate::engine::Candle;
-use crate::optim::Method;
-use crate::optim::share::{Access, Share};
+use crate::optim::share::Share;
+
+pub(super) type Method<A, R> = crate::calls::Method<Share, A, R>;
 
 pub(super) const WRITE: Method<(Folder, usize), Records> =
     RemoteFn::new("gradwire.checkpoint.write");
@@ -57,14 +59,11 @@ pub(crate) fn serve(builder: Builder) -> Builder {
             let staged = staged.local().await?;
             let updates = Updates::lock(call.worker()).await?;
             let loaded = staged.loaded.lock().take().ok_or("a checkpoint was applied twice")?;
-            let apply = move || loaded.apply(&staged.share, Access::Owner(&updates, None));
+            let apply = move || {
+                staged
+                    .share
+                    .change_all_copies(updates, None, |access| loaded.apply(&staged.share, access))
+            };
             Ok(blocking(call.worker(), apply).await?)
         })
-}
-
-pub(super) fn blocking<T: Send + 'static>(
-    worker: &Worker,
-    job: impl FnOnce() -> Result<T> + Send + 'static,
-) -> RpcFuture<T> {
-    worker.spawn_blocking(|| Ok(job()?))
 }

@@ -1,37 +1,35 @@
 //! One share of an optimizer as a safetensors file.
 //!
 //! A weight is stored under its name, each part of its state under `name#part`, and under `name#` two
-//! counts: its own updates, and its optimizer's steps.
+//! counts: its own updates, and its optimizer's steps. A weight of half precision is stored as its master.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use candle_core::{CpuStorage, DType, WithDType};
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, DType, Storage, Tensor, WithDType};
 use gradwire_core::{Error, ErrorKind, Result};
 use safetensors::SafeTensors;
-use safetensors::tensor::{Dtype, Metadata, TensorInfo, TensorView};
+use safetensors::tensor::{Dtype, TensorView};
 
-use super::files::{damaged, io_error};
 use super::folder::Folder;
 use super::manifest::{Record, Records, check_unique};
 use crate::error::error;
+use crate::files::{damaged, io_error};
 use crate::float::{self, with_float};
-use crate::nn::Weight;
-use crate::optim::share::{Access, Progress, Share, Slot};
-
-const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
-
-/// Readers of safetensors refuse a longer header.
-const MAX_HEADER_BYTES: usize = 100_000_000;
+use crate::header;
+use crate::nn::{Access, Weight};
+use crate::optim::Slot;
+use crate::optim::share::{Progress, Share};
 
 pub(super) fn names(share: &Share) -> Vec<String> {
-    share.weights.iter().map(|weight| weight.name().to_owned()).collect()
+    share.weights.iter().map(Weight::stored_name).collect()
 }
 
 fn part_name(weight: &Weight, part: &str) -> String {
-    format!("{}#{part}", weight.name())
+    format!("{}#{part}", weight.stored_name())
 }
 
 fn stored_type(weight: &Weight) -> Dtype {
@@ -49,7 +47,10 @@ fn bytes_of(storage: &CpuStorage) -> &[u8] {
 /// Writes the file `index` of `folder`, straight from where the tensors lie.
 pub(super) fn write(share: &Share, folder: &Folder, index: usize) -> Result<Records> {
     check_unique(&names(share))?;
-    let progress = share.progress.lock();
+    let mut progress = share.progress.lock();
+    for (weight, slot) in share.weights.iter().zip(&mut progress.slots) {
+        slot.refresh_master(weight.tensor()).map_err(error)?;
+    }
     let storages: Vec<_> =
         share.weights.iter().map(|w| w.tensor().storage_and_layout().0).collect();
     let counts: Vec<_> = progress.slots.iter().map(|slot| [slot.updates, progress.steps]).collect();
@@ -64,44 +65,27 @@ pub(super) fn write(share: &Share, folder: &Folder, index: usize) -> Result<Reco
             view.map(|view| tensors.push((name, view)))
         };
         let (dtype, shape) = (stored_type(weight), weight.tensor().dims());
-        let values = bytes_of(float::on_cpu(&storages[place]).map_err(error)?);
-        add(weight.name().to_owned(), dtype, shape, values)?;
+        let values = match float::is_half(weight.tensor().dtype()) {
+            true => cast_slice(&progress.slots[place].master),
+            false => bytes_of(float::on_cpu(&storages[place]).map_err(error)?),
+        };
+        add(weight.stored_name(), dtype, shape, values)?;
         add(part_name(weight, ""), Dtype::I64, &[2], cast_slice(&counts[place]))?;
         for (part, state) in share.state_names.iter().zip(&progress.slots[place].state) {
             add(part_name(weight, part), dtype, shape, bytes_of(state))?;
         }
         let record = Record { share: index, rule: share.rule_name.to_owned(), crc32 };
-        records.insert(weight.name().to_owned(), record);
+        records.insert(weight.stored_name(), record);
     }
     // The widest types come first, so that every tensor is aligned.
     tensors.sort_by(|left, right| right.1.dtype().cmp(&left.1.dtype()).then(left.0.cmp(&right.0)));
-    let header = header(&tensors).map_err(|cause| {
+    let described = tensors.iter().map(|(name, view)| (&**name, view.dtype(), view.shape()));
+    let header = header::encode(described, None).map_err(|cause| {
         Error::new(ErrorKind::Encode, format!("{}: {cause}", folder.share(index).display()))
     })?;
-    let length = (header.len() as u64).to_le_bytes();
     let data = tensors.iter().map(|(_, view)| view.data());
-    folder.write_share(index, [&length[..], &header].into_iter().chain(data))?;
+    folder.write_share(index, [&header[..]].into_iter().chain(data))?;
     Ok(records)
-}
-
-/// safetensors' own writers either copy all tensors, or need to truncate and rename a file.
-fn header(tensors: &[(String, TensorView<'_>)]) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
-    let mut end = 0;
-    let describe = |(name, view): &(String, TensorView<'_>)| {
-        let data_offsets = (end, end + view.data().len());
-        end = data_offsets.1;
-        (
-            name.clone(),
-            TensorInfo { dtype: view.dtype(), shape: view.shape().to_vec(), data_offsets },
-        )
-    };
-    let mut header =
-        serde_json::to_vec(&Metadata::new(None, tensors.iter().map(describe).collect())?)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
-    if header.len() > MAX_HEADER_BYTES {
-        return Err("it has too many tensors for one file".into());
-    }
-    Ok(header)
 }
 
 /// All that a share needs, read and checked but not yet applied.
@@ -115,7 +99,7 @@ pub(super) fn read(share: &Share, folder: &Folder, records: &Records) -> Result<
     for (place, weight) in share.weights.iter().enumerate() {
         let missing =
             || damaged(&folder.manifest(), format!("it has no tensor `{}`", weight.name()));
-        let record = records.get(weight.name()).ok_or_else(missing)?;
+        let record = records.get(&weight.stored_name()).ok_or_else(missing)?;
         by_file.entry(record.share).or_default().push((place, weight, record));
     }
     let (mut found, mut steps) = (BTreeMap::new(), 0);
@@ -131,9 +115,13 @@ pub(super) fn read(share: &Share, folder: &Folder, records: &Records) -> Result<
             let counts: Vec<u64> =
                 pod_collect_to_vec(source.bytes(&part_name(weight, ""), Dtype::I64, &[2])?);
             let state = share.state_names.iter().map(|part| part_name(weight, part));
-            let values = source.like(weight, weight.name())?;
+            let values = source.like(weight, &weight.stored_name())?;
             let state = state.map(|name| source.like(weight, &name)).collect::<Result<_>>()?;
-            found.insert(place, (values, Slot { updates: counts[0], state }));
+            let master = match &values {
+                CpuStorage::F32(all) if float::is_half(weight.tensor().dtype()) => all.clone(),
+                _ => Vec::new(),
+            };
+            found.insert(place, (values, Slot { updates: counts[0], state, master }));
             steps = counts[1].max(steps);
         }
     }
@@ -144,13 +132,10 @@ pub(super) fn read(share: &Share, folder: &Folder, records: &Records) -> Result<
 impl Loaded {
     pub(super) fn apply(self, share: &Share, access: Access<'_>) -> Result<()> {
         let mut progress = share.progress.lock();
-        for (weight, values) in share.weights.iter().zip(&self.values) {
-            access.change(weight, |tensor| {
-                with_float!(tensor.dtype(), F => F::cpu_storage_as_slice(values).and_then(|values| {
-                    float::write(tensor, |weights: &mut [F]| weights.copy_from_slice(values))
-                }))
-                .map_err(error)
-            })?;
+        for (weight, values) in share.weights.iter().zip(self.values) {
+            let (values, shape) = (Storage::Cpu(values), weight.tensor().shape());
+            access
+                .assign(weight, &Tensor::from_storage(values, shape, BackpropOp::none(), false))?;
         }
         *progress = self.progress;
         Ok(())

@@ -23,6 +23,8 @@ use crate::error::error;
 /// A graph of fewer operations can be dropped on any thread's own stack.
 const SHALLOW_OPERATIONS: usize = 4096;
 
+type Deposits = Vec<(TensorId, Gradient)>;
+
 struct Active {
     sweep: Sweep<Candle>,
     /// candle's errors cannot carry ours, so the cause waits here.
@@ -32,6 +34,8 @@ struct Active {
 thread_local! {
     /// The sweep that candle is running on this thread, since it passes its ops no state.
     static ACTIVE: RefCell<Option<Active>> = const { RefCell::new(None) };
+    /// What has been deposited in the [`local_backward`] that this thread is running.
+    static LOCAL: RefCell<Option<Deposits>> = const { RefCell::new(None) };
     /// The tensor that this thread last received, and the place in its op for its receipt. candle
     /// gives no way from a tensor to its op.
     static LAST_RECEIVED: Cell<Option<(TensorId, Weak<OnceLock<Receipt>>)>> = const { Cell::new(None) };
@@ -144,7 +148,7 @@ fn join(roots: &[Tensor]) -> candle_core::Result<(Tensor, Vec<Tensor>)> {
 }
 
 /// A variable that gets no gradient. It is there to make candle track what is built on it.
-fn anchor() -> Tensor {
+pub(crate) fn anchor() -> Tensor {
     Tensor::from_storage(Storage::Cpu(CpuStorage::F32(vec![0.0])), (), BackpropOp::none(), true)
 }
 
@@ -251,10 +255,34 @@ impl CustomOp1 for Receive {
 /// forward pass saw (see [`Saved`](gradwire_autograd_core::Saved)). Otherwise it is returned, dense, for candle to add.
 pub fn deposit(variable: &Tensor, gradient: Gradient) -> candle_core::Result<Option<Tensor>> {
     let sweep = ACTIVE.with_borrow(|active| Some(active.as_ref()?.sweep.clone()));
-    let Some(sweep) = sweep.filter(|_| variable.is_variable()) else {
+    if !variable.is_variable() || sweep.is_none() && LOCAL.with_borrow(Option::is_none) {
         return gradient.to_dense().map(Some);
-    };
+    }
     gradient.check_fits(variable)?;
-    sweep.deposit(Candle::id(variable), gradient.detach());
+    let (id, gradient) = (Candle::id(variable), gradient.detach());
+    match sweep {
+        Some(sweep) => sweep.deposit(id, gradient),
+        None => LOCAL.with_borrow_mut(|local| local.get_or_insert_default().push((id, gradient))),
+    }
     Ok(None)
+}
+
+/// The terms of each variable's gradient, in a pass with no worker. What is deposited stays as it is.
+pub(crate) fn local_backward(loss: &Tensor) -> candle_core::Result<Deposits> {
+    struct RestoreLocal(Option<Deposits>);
+    impl Drop for RestoreLocal {
+        fn drop(&mut self) {
+            drop(LOCAL.replace(self.0.take()));
+        }
+    }
+    let _outer = (Restore(ACTIVE.take()), RestoreLocal(LOCAL.replace(Some(Vec::new()))));
+    on_large_stack(|| {
+        let mut store = loss.backward()?;
+        let mut deposits = LOCAL.take().unwrap_or_default();
+        for variable in loss.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
+            let gradient = store.remove(variable).map(|dense| Gradient::Dense(dense.detach()));
+            deposits.extend(gradient.map(|gradient| (Candle::id(variable), gradient)));
+        }
+        Ok(deposits)
+    })
 }

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
+use gradwire_core::wire::Numbers;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A parameter's gradient, as a context stores it. Clones share its storage.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Gradient {
     /// A tensor of the parameter's shape.
-    Dense(Tensor),
+    Dense(#[serde(with = "gradwire_core::wire")] Tensor),
     /// Some rows of such a tensor. The others are zero.
     Rows(Rows),
 }
@@ -23,7 +25,23 @@ impl Gradient {
         }
     }
 
-    pub(super) fn add(&self, other: &Self) -> Result<Self> {
+    /// The elements that it stores.
+    pub(crate) fn values(&self) -> &Tensor {
+        match self {
+            Self::Dense(values) | Self::Rows(Rows { values, .. }) => values,
+        }
+    }
+
+    /// The same with other elements, of the same shape.
+    pub(crate) fn map(&self, change: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let values = change(self.values())?;
+        Ok(match self {
+            Self::Dense(_) => Self::Dense(values),
+            Self::Rows(rows) => Self::Rows(Rows { values, ..rows.clone() }),
+        })
+    }
+
+    pub(crate) fn add(&self, other: &Self) -> Result<Self> {
         match (self, other) {
             (Self::Dense(left), Self::Dense(right)) => left.add(right).map(Self::Dense),
             (Self::Dense(dense), Self::Rows(rows)) | (Self::Rows(rows), Self::Dense(dense)) => {
@@ -37,14 +55,14 @@ impl Gradient {
         }
     }
 
-    pub(super) fn detach(self) -> Self {
+    pub(crate) fn detach(self) -> Self {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.detach()),
             rows @ Self::Rows(_) => rows,
         }
     }
 
-    pub(super) fn check_fits(&self, parameter: &Tensor) -> Result<()> {
+    pub(crate) fn check_fits(&self, parameter: &Tensor) -> Result<()> {
         let (values, fits) = match self {
             Self::Dense(values) => (values, values.dims() == parameter.dims()),
             Self::Rows(Rows { table_rows, values, .. }) => {
@@ -110,6 +128,23 @@ impl Rows {
     fn add_to(&self, dense: &Tensor) -> Result<Tensor> {
         let indices = Tensor::new(self.indices(), dense.device())?;
         dense.contiguous()?.index_add(&indices, &self.values, 0)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct SentRows(usize, Numbers<u32>, #[serde(with = "gradwire_core::wire")] Tensor);
+
+impl Serialize for Rows {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        SentRows(self.table_rows, self.indices.to_vec().into(), self.values.clone())
+            .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Rows {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        let SentRows(table_rows, indices, values) = SentRows::deserialize(deserializer)?;
+        Self::new(table_rows, &indices, &values).map_err(de::Error::custom)
     }
 }
 

@@ -21,9 +21,10 @@ use gradwire_autograd_core::engine::{
 use gradwire_core::Result;
 
 pub use self::backward::deposit;
+pub(crate) use self::backward::{anchor, local_backward};
 pub use self::gradient::{Gradient, Rows};
 pub use self::types::{Candle, Context, Parameter};
-use crate::error::error;
+use crate::error::{error, invalid};
 
 impl Engine for Candle {
     type Tensor = Tensor;
@@ -76,11 +77,14 @@ impl Engine for Candle {
         total.add(more).map_err(error)
     }
 
+    fn adopt_gradient(parameter: &Tensor, gradient: Gradient) -> Result<Gradient> {
+        gradient.check_fits(parameter).map_err(|cause| invalid(cause.to_string()))?;
+        // It may be a view of a weight, as for a decay of the program's own.
+        gradient.map(|values| values.detach().force_contiguous()).map_err(error)
+    }
+
     fn gradient_size(gradient: &Gradient) -> usize {
-        match gradient {
-            Gradient::Dense(values) => values.elem_count(),
-            Gradient::Rows(rows) => rows.values().elem_count(),
-        }
+        gradient.values().elem_count()
     }
 
     fn copy(tensor: &Tensor) -> Result<Tensor> {

@@ -1,11 +1,10 @@
 //! First values that depend only on a seed and a name. candle's own generator cannot be seeded.
 
-use std::f64::consts::TAU;
-
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
 
+use super::random::Random;
 use crate::float::with_float;
 
 pub(super) fn draw(
@@ -34,33 +33,6 @@ pub(super) fn draw(
         let values: Vec<F> = (0..shape.elem_count()).map(|_| F::from_f64(next())).collect();
         Tensor::from_vec(values, shape, &Device::Cpu)?.to_dtype(dtype)
     })
-}
-
-/// SplitMix64. It is written out so that no release of another crate can change a seed's weights.
-struct Random(u64);
-
-impl Random {
-    fn new(seed: u64, name: &str) -> Self {
-        let mix = |mut random: Self, byte| Self(random.next() ^ u64::from(byte));
-        name.bytes().fold(Self(seed), mix)
-    }
-
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let bits = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ bits >> 31
-    }
-
-    /// At least 0 and less than 1.
-    fn uniform(&mut self) -> f64 {
-        (self.next() >> 11) as f64 / (1u64 << 53) as f64
-    }
-
-    /// By the Box-Muller transform.
-    fn normal(&mut self) -> f64 {
-        (-2.0 * (1.0 - self.uniform()).ln()).sqrt() * (TAU * self.uniform()).cos()
-    }
 }
 
 #[cfg(test)]

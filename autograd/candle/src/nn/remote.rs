@@ -1,26 +1,43 @@
 //! The handle to a model on another worker, and the functions behind it.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use candle_core::Tensor;
+use gradwire_autograd_core::ContextId;
 use gradwire_core::{
     Builder, Call, Destination, Failure, RRef, RemoteFn, Result, RpcFuture, Worker,
 };
 use serde::{Deserialize, Serialize};
 
 use super::model::Model;
+use super::stored::LoadReport;
 use super::weight::Weight;
+use crate::engine::{Context, Gradient};
+use crate::error::invalid;
 
-type Method<A, R> = RemoteFn<(RRef<Model>, A), R>;
+type Method<A, R> = crate::calls::Method<Model, A, R>;
+type Gradients = BTreeMap<String, Gradient>;
 
 const FORWARD: Method<Tensor, Tensor> = RemoteFn::new("gradwire.model.forward");
-/// The same, of a tensor that the owner fetches.
-const FORWARD_FROM: Method<RRef<Tensor>, Tensor> = RemoteFn::new("gradwire.model.forward_from");
+const FORWARD_MULTI: Method<Vec<Tensor>, Vec<Tensor>> =
+    RemoteFn::new("gradwire.model.forward_multi");
 const PARAMETERS: Method<(), Vec<RRef<Weight>>> = RemoteFn::new("gradwire.model.parameters");
 const NAMED: Method<(), BTreeMap<String, RRef<Weight>>> = RemoteFn::new("gradwire.model.named");
 const VALUES: Method<(), BTreeMap<String, Tensor>> = RemoteFn::new("gradwire.model.values");
+const LOAD_REPORT: Method<(), Option<LoadReport>> = RemoteFn::new("gradwire.model.load_report");
 const SET_TRAINING: Method<bool, ()> = RemoteFn::new("gradwire.model.set_training");
 const SET_FROZEN: Method<bool, ()> = RemoteFn::new("gradwire.model.set_frozen");
+const GRADIENTS: Method<ContextId, Gradients> = RemoteFn::new("gradwire.model.gradients");
+const PUT_GRADIENTS: Method<(ContextId, Gradients, Put), ()> =
+    RemoteFn::new("gradwire.model.put_gradients");
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Put {
+    Set,
+    Add,
+}
 
 /// A handle to a [`Model`] that stays on one worker.
 ///
@@ -73,6 +90,11 @@ impl RemoteModule {
         self.0.call(FORWARD, input.clone())
     }
 
+    /// The same for a model that takes or gives several tensors.
+    pub fn forward_multi(&self, inputs: &[Tensor]) -> RpcFuture<Vec<Tensor>> {
+        self.0.call(FORWARD_MULTI, inputs.to_vec())
+    }
+
     /// References to its weights, in order of name, for an optimizer.
     pub fn parameters(&self) -> RpcFuture<Vec<RRef<Weight>>> {
         self.0.call(PARAMETERS, ())
@@ -98,14 +120,41 @@ impl RemoteModule {
         self.0.call(SET_FROZEN, frozen)
     }
 
-    /// Runs this and then the `later` stages. Each fetches its input from the owner of the one before.
-    pub(super) fn chain(&self, later: &[Self], input: &Tensor) -> Result<RpcFuture<Tensor>> {
-        let Some((last, middle)) = later.split_last() else { return Ok(self.forward(input)) };
-        let mut activations = self.0.remote(FORWARD, input.clone())?;
-        for stage in middle {
-            activations = stage.0.remote(FORWARD_FROM, activations)?;
-        }
-        Ok(last.0.call(FORWARD_FROM, activations))
+    /// The model's [`load_report`](Model::load_report).
+    pub fn load_report(&self) -> RpcFuture<Option<LoadReport>> {
+        self.0.call(LOAD_REPORT, ())
+    }
+
+    /// The gradients that its weights have in `context`, by name. Each copy of a tied weight has its part.
+    pub fn gradients(
+        &self,
+        context: impl Borrow<Context>,
+    ) -> RpcFuture<BTreeMap<String, Gradient>> {
+        let context = context.borrow();
+        context.enter(|| self.0.call(GRADIENTS, context.id()))
+    }
+
+    /// Replaces the gradients in `context` of the weights that are named. If one does not fit, none changes.
+    pub fn set_gradients(
+        &self,
+        context: impl Borrow<Context>,
+        gradients: impl IntoIterator<Item = (String, Gradient)>,
+    ) -> RpcFuture<()> {
+        self.put(context.borrow(), gradients.into_iter().collect(), Put::Set)
+    }
+
+    /// As [`set_gradients`](Self::set_gradients), but adds to what is there.
+    pub fn add_gradients(
+        &self,
+        context: impl Borrow<Context>,
+        gradients: impl IntoIterator<Item = (String, Gradient)>,
+    ) -> RpcFuture<()> {
+        self.put(context.borrow(), gradients.into_iter().collect(), Put::Add)
+    }
+
+    fn put(&self, context: &Context, mut gradients: Gradients, put: Put) -> RpcFuture<()> {
+        gradients.values_mut().for_each(|gradient| *gradient = gradient.clone().detach());
+        context.enter(|| self.0.call(PUT_GRADIENTS, (context.id(), gradients, put)))
     }
 }
 
@@ -115,11 +164,29 @@ impl From<RRef<Model>> for RemoteModule {
     }
 }
 
-pub(crate) fn serve(builder: Builder) -> Builder {
+pub(super) fn serve(builder: Builder) -> Builder {
     builder
-        .serve(FORWARD, |call, (model, input)| forward(call, model, input))
-        .serve(FORWARD_FROM, |call, (model, input)| async move {
-            forward(call, model, input.fetch().await?).await
+        .serve(FORWARD, |call, (model, input)| async move {
+            run(&call, model.local().await?, move |model| model.forward(&input)).await
+        })
+        .serve(FORWARD_MULTI, |call, (model, inputs)| async move {
+            run(&call, model.local().await?, move |model| model.forward_multi(&inputs)).await
+        })
+        .serve(LOAD_REPORT, |_, (model, ())| async move {
+            Ok(model.local().await?.load_report().cloned())
+        })
+        .serve(GRADIENTS, |call, (model, context)| async move {
+            let (context, mut gradients) =
+                (Context::find(call.worker(), context)?, Gradients::new());
+            for weight in model.local().await?.parameters() {
+                let gradient = context.gradient(weight.tensor())?;
+                gradients.extend(gradient.map(|gradient| (weight.name().to_owned(), gradient)));
+            }
+            Ok(gradients)
+        })
+        .serve(PUT_GRADIENTS, |call, (model, (context, gradients, put))| async move {
+            let weights = model.local().await?.parameters();
+            Ok(put_gradients(&Context::find(call.worker(), context)?, &weights, gradients, put)?)
         })
         .serve(PARAMETERS, |call, (model, ())| async move {
             let weights = model.local().await?.parameters();
@@ -140,10 +207,34 @@ pub(crate) fn serve(builder: Builder) -> Builder {
         })
 }
 
-async fn forward(call: Call, model: RRef<Model>, input: Tensor) -> Result<Tensor, Failure> {
-    let model = model.local().await?;
+fn put_gradients(
+    context: &Context,
+    weights: &[Weight],
+    gradients: Gradients,
+    put: Put,
+) -> Result<()> {
+    let check = |(name, gradient): (String, Gradient)| {
+        let place = weights.binary_search_by(|weight| weight.name().cmp(&name));
+        let tensor =
+            weights[place.map_err(|_| invalid(format!("there is no weight `{name}`")))?].tensor();
+        gradient.check_fits(tensor).map_err(|cause| invalid(format!("`{name}`: {cause}")))?;
+        Ok((tensor, gradient))
+    };
+    let checked = gradients.into_iter().map(check).collect::<Result<Vec<_>>>()?;
+    checked.into_iter().try_for_each(|(tensor, gradient)| match put {
+        Put::Set => context.set_gradient(tensor, gradient),
+        Put::Add => context.add_gradient(tensor, gradient),
+    })
+}
+
+/// Does `work` where the model's forward passes run.
+pub(super) async fn run<T: Send + 'static>(
+    call: &Call,
+    model: Arc<Model>,
+    work: impl FnOnce(&Model) -> candle_core::Result<T> + Send + 'static,
+) -> Result<T, Failure> {
     if model.blocking {
-        return Ok(call.worker().spawn_blocking(move || Ok(model.forward(&input)?)).await?);
+        return Ok(call.worker().spawn_blocking(move || Ok(work(&model)?)).await?);
     }
-    Ok(model.forward(&input)?)
+    Ok(work(&model)?)
 }

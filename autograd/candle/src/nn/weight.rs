@@ -3,13 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor, Var, bail};
-use gradwire_autograd_core::Engine;
+use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor, Var, bail};
+use gradwire_autograd_core::{Engine, is_grad_enabled};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::engine::{Candle, Gradient, Parameter, deposit};
+use crate::float;
 
 // Whether a weight's first gradient is due.
 const UNUSED: u8 = 0;
@@ -25,6 +28,32 @@ struct Named {
     parameter: Parameter,
     frozen: AtomicBool,
     usage: AtomicU8,
+    tie: Mutex<Option<Tie>>,
+    /// The version of the leading copy whose values it has.
+    followed: AtomicU64,
+}
+
+/// A weight's place among the copies that are [tied](super::tie) together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tie {
+    pub(crate) id: String,
+    /// The first copy's, under which they are all stored.
+    pub(crate) name: String,
+    pub(crate) index: usize,
+    pub(crate) copies: usize,
+}
+
+impl Tie {
+    /// Whether this is the copy that is updated and stored. That is the last one: in a language model it
+    /// is the output layer, whose gradient is dense, and so only the embedding's sparse one has to travel.
+    pub(crate) fn leads(&self) -> bool {
+        self.index + 1 == self.copies
+    }
+}
+
+/// Batch norm asks for its statistics as it does for weights, but they never get gradients.
+pub(super) fn is_statistic(name: &str) -> bool {
+    matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"))
 }
 
 impl Weight {
@@ -36,18 +65,19 @@ impl Weight {
         if name.is_empty() || name.contains('#') || name == "__metadata__" {
             bail!("{name:?} cannot name a weight: it is empty, reserved, or has a `#`")
         }
-        if !matches!(values.dtype(), DType::F32 | DType::F64) || !values.device().is_cpu() {
+        if float::wide(values.dtype()).is_none() || !values.device().is_cpu() {
             let (dtype, device) = (values.dtype(), values.device().location());
-            bail!("the weight `{name}` is {dtype:?} on {device:?}, not F32 or F64 on the CPU")
+            bail!(
+                "the weight `{name}` is {dtype:?} on {device:?}, not F32, F64, BF16 or F16 on the CPU"
+            )
         }
         let parameter = Parameter::new(Var::from_tensor(values)?.into_inner());
         let parameter = parameter.map_err(candle_core::Error::msg)?;
         // It fails only for an adopted variable that is in use. Its optimizer then asks again.
         Candle::stop_lending(parameter.tensor());
-        // Batch norm asks for its statistics as it does for weights, but they never get gradients.
-        let is_statistic = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
-        let usage = AtomicU8::new(if is_statistic { SETTLED } else { UNUSED });
-        Ok(Self(Arc::new(Named { name, parameter, frozen: AtomicBool::new(false), usage })))
+        let usage = AtomicU8::new(if is_statistic(&name) { SETTLED } else { UNUSED });
+        let (frozen, tie, followed) = Default::default();
+        Ok(Self(Arc::new(Named { name, parameter, frozen, usage, tie, followed })))
     }
 
     /// Its full name, such as `encoder.attention.bias`.
@@ -72,13 +102,22 @@ impl Weight {
 
     /// A copy of today's values whose gradient goes to this weight.
     ///
-    /// A layer that takes one in each forward pass may be updated before the backward pass.
+    /// A layer that takes one in each forward pass may be updated before the backward pass. It is a
+    /// constant if the weight is frozen, and in [`no_grad`](gradwire_autograd_core::no_grad).
     pub fn snapshot(&self) -> Result<Tensor> {
-        self.note_use();
-        self.tensor().apply_op1(Snapshot)
+        self.operand().apply_op1(Snapshot)
     }
 
-    /// Has optimizers leave it unchanged, or update it again.
+    /// The variable for a forward pass, or a constant view of it if that is to give it no gradient.
+    pub(super) fn operand(&self) -> Tensor {
+        if self.is_frozen() || !is_grad_enabled() {
+            return self.tensor().detach();
+        }
+        self.note_use();
+        self.tensor().clone()
+    }
+
+    /// Has optimizers leave it unchanged and the shipped layers take it as a constant, or undoes that.
     pub fn set_frozen(&self, frozen: bool) {
         self.0.frozen.store(frozen, Relaxed);
     }
@@ -86,6 +125,25 @@ impl Weight {
     /// Whether it is [frozen](Self::set_frozen).
     pub fn is_frozen(&self) -> bool {
         self.0.frozen.load(Relaxed)
+    }
+
+    pub(crate) fn tie(&self) -> Option<Tie> {
+        self.0.tie.lock().clone()
+    }
+
+    pub(super) fn set_tie(&self, tie: Tie) {
+        *self.0.tie.lock() = Some(tie);
+        self.0.followed.store(0, Relaxed);
+    }
+
+    /// Notes a `version` of the leading copy, and says whether that is the latest so far.
+    pub(crate) fn follow(&self, version: u64) -> bool {
+        self.0.followed.fetch_max(version, Relaxed) < version
+    }
+
+    /// Its name in checkpoints and exports.
+    pub(crate) fn stored_name(&self) -> String {
+        self.tie().map_or_else(|| self.name().to_owned(), |tie| tie.name)
     }
 
     /// Notes that it takes part in a forward pass.

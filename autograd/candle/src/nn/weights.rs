@@ -9,7 +9,8 @@ use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 
 use super::init;
-use super::weight::Weight;
+use super::stored::{LoadReport, Reader, Safetensors};
+use super::weight::{Weight, is_statistic};
 
 /// Makes named weights and remembers them, as candle's `VarBuilder` and `VarMap` do together.
 ///
@@ -21,12 +22,20 @@ pub struct Weights {
     seed: u64,
     prefix: String,
     dtype: DType,
+    files: Option<Arc<Reader>>,
 }
 
 impl Weights {
     /// An empty set that makes weights of `f32`.
     pub fn seeded(seed: u64) -> Self {
-        Self { made: Arc::default(), seed, prefix: String::new(), dtype: DType::F32 }
+        Self { made: Arc::default(), seed, prefix: String::new(), dtype: DType::F32, files: None }
+    }
+
+    /// The same set, reading each weight from `files` when a layer asks for it. No other tensor is read.
+    ///
+    /// [`Model::new`](super::Model::new) then names all the weights that the files lack.
+    pub fn pretrained(&self, files: &Safetensors) -> gradwire_core::Result<Self> {
+        Ok(Self { files: Some(Arc::new(files.open()?)), ..self.clone() })
     }
 
     /// The same set, with `part` and a dot before each name.
@@ -35,13 +44,13 @@ impl Weights {
         Self { prefix: self.full_name(&part.to_string()), ..self.clone() }
     }
 
-    /// The same set, making weights of `dtype`, which is `F32` or `F64`.
+    /// The same set, making weights of `dtype`, which is `F32`, `F64`, `BF16` or `F16`.
     #[must_use]
     pub fn to_dtype(&self, dtype: DType) -> Self {
         Self { dtype, ..self.clone() }
     }
 
-    /// The weight called `name`, which is drawn from `init` unless it exists.
+    /// The weight called `name`, which is drawn from `init` unless it exists or is [stored](Self::pretrained).
     pub fn get(&self, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Weight> {
         let (shape, name, dtype) = (shape.into(), self.full_name(name), self.dtype);
         let mut made = self.made.lock();
@@ -56,7 +65,12 @@ impl Weights {
         if bytes.is_none_or(|bytes| isize::try_from(bytes).is_err()) {
             bail!("the weight `{name}` of shape {shape:?} passes the limit of the address space")
         }
-        let weight = Weight::new(&name, &init::draw(self.seed, &name, shape, dtype, init)?)?;
+        let stored = self.files.as_ref().map(|files| files.read(&name, shape.dims())).transpose();
+        let values = match stored.map_err(|cause| candle_core::Error::msg(cause.message()))? {
+            Some(Some(values)) => values.to_dtype(dtype)?,
+            _ => init::draw(self.seed, &name, shape, dtype, init)?,
+        };
+        let weight = Weight::new(&name, &values)?;
         made.insert(name, weight.clone());
         Ok(weight)
     }
@@ -74,12 +88,31 @@ impl Weights {
 
     /// The same set, for the layers of `candle_nn` and any others that take a `VarBuilder`.
     pub fn var_builder(&self) -> VarBuilder<'static> {
-        VarBuilder::from_backend(Box::new(Backend(self.clone())), self.dtype, Device::Cpu)
+        self.builder(Backend { weights: self.clone(), is_frozen: false })
+    }
+
+    /// The same for layers that are never to be trained. They get constants, so no graph is kept for them
+    /// and no backward pass goes through them in vain. Loading still changes them, and thawing does not.
+    pub fn frozen_var_builder(&self) -> VarBuilder<'static> {
+        self.builder(Backend { weights: self.clone(), is_frozen: true })
+    }
+
+    fn builder(&self, backend: Backend) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(backend), self.dtype, Device::Cpu)
     }
 
     /// Every weight of the set, under any prefix, in order of name.
     pub fn all(&self) -> Vec<Weight> {
         self.made.lock().values().cloned().collect()
+    }
+
+    pub(super) fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    pub(super) fn load_report(&self) -> gradwire_core::Result<Option<LoadReport>> {
+        let report = |files: &Arc<Reader>| files.report(self.made.lock().keys().cloned().collect());
+        self.files.as_ref().map(report).transpose()
     }
 
     fn full_name(&self, name: &str) -> String {
@@ -88,11 +121,17 @@ impl Weights {
     }
 }
 
-struct Backend(Weights);
+struct Backend {
+    weights: Weights,
+    is_frozen: bool,
+}
 
 impl Backend {
-    fn find(&self, name: &str) -> Option<Weight> {
-        self.0.made.lock().get(&self.0.full_name(name)).cloned()
+    /// The shape of the weight `name`, if it exists or is stored.
+    fn shape(&self, name: &str) -> Option<Vec<usize>> {
+        let name = self.weights.full_name(name);
+        let made = self.weights.made.lock().get(&name).map(|it| it.tensor().dims().to_vec());
+        made.or_else(|| self.weights.files.as_ref()?.shape(&name))
     }
 }
 
@@ -105,22 +144,27 @@ impl SimpleBackend for Backend {
         dtype: DType,
         on: &Device,
     ) -> Result<Tensor> {
-        self.0.to_dtype(dtype).get(shape, name, init)?;
-        self.get_unchecked(name, dtype, on)
+        let weight = self.weights.to_dtype(dtype).get(shape, name, init)?;
+        // A converted copy would not follow the updates.
+        if !on.is_cpu() {
+            bail!("{weight:?} is asked for as {dtype:?} on {:?}", on.location())
+        }
+        // Batch norm would make a variable of its own from a constant, which nothing could load or save.
+        if !self.is_frozen || is_statistic(name) {
+            return Ok(weight.tensor().clone());
+        }
+        weight.set_frozen(true);
+        Ok(weight.tensor().detach())
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, on: &Device) -> Result<Tensor> {
-        // A converted copy would not follow the updates.
-        match self.find(name) {
-            Some(weight) if weight.tensor().dtype() == dtype && on.is_cpu() => {
-                Ok(weight.tensor().clone())
-            }
-            Some(weight) => bail!("{weight:?} is asked for as {dtype:?} on {:?}", on.location()),
-            None => bail!("there is no weight `{}`", self.0.full_name(name)),
+        match self.shape(name) {
+            Some(shape) => self.get(shape.into(), name, Init::Const(0.0), dtype, on),
+            None => bail!("there is no weight `{}`", self.weights.full_name(name)),
         }
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        self.find(name).is_some()
+        self.shape(name).is_some()
     }
 }

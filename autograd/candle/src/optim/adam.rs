@@ -88,6 +88,59 @@ variant! {
     Adamax, "gradwire.optim.adamax", "exp_inf", weight_decay: 0.0, infinity_norm
 }
 
+/// Adam for the rows that a sparse gradient has, as `torch.optim.SparseAdam`.
+///
+/// The other rows and their moments stay as they are, so a step costs nothing for them. A dense gradient
+/// has every row.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SparseAdam(Adam);
+
+impl SparseAdam {
+    /// PyTorch's default settings, at `learning_rate`.
+    pub fn new(learning_rate: f64) -> Self {
+        Self(Adam::new(learning_rate))
+    }
+
+    /// How much of each of its two moments a step keeps. The defaults are 0.9 and 0.999.
+    #[must_use]
+    pub fn betas(self, first: f64, second: f64) -> Self {
+        Self(self.0.betas(first, second))
+    }
+
+    /// What keeps the divisor from zero. The default is `1e-8`.
+    #[must_use]
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self(self.0.epsilon(epsilon))
+    }
+}
+
+impl Rule for SparseAdam {
+    const NAME: &'static str = "gradwire.optim.sparse_adam";
+
+    fn learning_rate(&self) -> f64 {
+        self.0.learning_rate()
+    }
+
+    fn check(&self) -> Result<(), Failure> {
+        self.0.check()
+    }
+
+    fn state(&self) -> Vec<(&'static str, f64)> {
+        self.0.state()
+    }
+
+    fn ignores_zeros(&self) -> bool {
+        true
+    }
+
+    fn update<F: Float>(&self, update: Update<'_, '_, F>) -> Result<(), Failure> {
+        // Unlike Adam, it adds epsilon before it corrects the second moment.
+        let Self(Adam(settings)) = *self;
+        let epsilon = settings.epsilon / correction(settings.betas.1, update.count).sqrt();
+        Settings { epsilon, ..settings }.coupled(update)
+    }
+}
+
 impl Settings {
     fn coupled<F: Float>(&self, update: Update<'_, '_, F>) -> Result<(), Failure> {
         self.adam(update, self.weight_decay, 1.0)

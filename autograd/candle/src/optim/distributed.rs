@@ -1,33 +1,20 @@
 //! An optimizer with a share on each worker that owns weights.
 
 use std::borrow::Borrow;
-use std::collections::BTreeMap;
 
-use gradwire_autograd_core::{ContextId, Updates};
-use gradwire_core::{
-    Builder, Call, Failure, RRef, RemoteFn, Result, RpcFuture, Worker, join_all, try_block_on,
-};
+use gradwire_core::{ErrorKind, RRef, Result, Worker, join_all, try_block_on};
 use serde::{Deserialize, Serialize};
 use tracing::{Instrument, debug_span};
 
-use super::rule::Rule;
+use super::gradients::clipping;
+use super::groups;
+use super::owner::{ACCUMULATE, DESCRIBE, DISCARD, Member, SQUARED_NORM, STEP, builder_of};
+use super::rule::{Rule, within};
 use super::schedule::Schedule;
-use super::share::{self, Access, Gradients, Share};
-use crate::engine::{Candle, Context};
-use crate::nn::Weight;
-
-/// Up to this many elements, about a millisecond's work, are not worth a change of thread.
-const MOST_ELEMENTS_ON_EXECUTOR: usize = 1 << 20;
-
-pub(crate) type Method<A, R> = RemoteFn<(RRef<Share>, A), R>;
-
-/// The context, the schedule, and the factor on the gradients.
-const STEP: Method<(ContextId, Schedule, f64), ()> = RemoteFn::new("gradwire.optim.step");
-const SQUARED_NORM: Method<ContextId, f64> = RemoteFn::new("gradwire.optim.norm");
-
-fn builder_of<R: Rule>() -> RemoteFn<(Vec<RRef<Weight>>, R), Share> {
-    RemoteFn::opaque(R::NAME)
-}
+use super::share::Share;
+use crate::calls::{Method, all_answers};
+use crate::engine::Context;
+use crate::nn::{Weight, tying};
 
 /// Updates weights on the workers that own them, from the gradients of a context.
 ///
@@ -72,20 +59,30 @@ impl DistributedOptimizer {
         weights: impl IntoIterator<Item = RRef<Weight>>,
         rule: R,
     ) -> Result<Self> {
-        let mut by_owner = BTreeMap::<_, Vec<_>>::new();
-        for weight in weights {
-            let owner = (weight.owner().rank(), weight.owner().incarnation());
-            by_owner.entry(owner).or_default().push(weight);
-        }
-        if by_owner.is_empty() {
-            return Err(share::no_weights());
-        }
-        let build = |weights: Vec<RRef<Weight>>| {
-            worker.remote(weights[0].owner().clone(), builder_of::<R>(), (weights, rule.clone()))
+        let empty = Self { shares: Vec::new(), schedule: Schedule::default(), norm_limit: None };
+        empty.add_group(worker, weights, rule).await
+    }
+
+    /// Adds `weights` with a `rule` of their own, such as one with another rate or no decay.
+    ///
+    /// All groups have one schedule and one norm. No weight can be in two, and the copies of a
+    /// [tied](crate::nn::tie) one must be in the same. Dropping the future frees what has been built.
+    pub async fn add_group<R: Rule>(
+        mut self,
+        worker: &Worker,
+        weights: impl IntoIterator<Item = RRef<Weight>>,
+        rule: R,
+    ) -> Result<Self> {
+        let weights = tying::describe(weights.into_iter().collect()).await?;
+        let earlier = self.ask_all(None, DESCRIBE, ()).await?.concat();
+        let build = |members: Vec<Member>| {
+            worker.remote(members[0].0.owner().clone(), builder_of::<R>(), (members, rule.clone()))
         };
-        let shares = by_owner.into_values().map(build).collect::<Result<Vec<_>>>()?;
+        let shares = groups::deal(&weights, &earlier)?.into_iter().map(build);
+        let shares = shares.collect::<Result<Vec<_>>>()?;
         join_all(shares.iter().map(RRef::created)).await?;
-        Ok(Self { shares, schedule: Schedule::default(), norm_limit: None })
+        self.shares.extend(shares);
+        Ok(self)
     }
 
     /// Scales the learning rate by `schedule`, in the steps that this handle makes.
@@ -96,32 +93,63 @@ impl DistributedOptimizer {
 
     /// Scales gradients down when their norm, over all owners together, passes `limit`.
     ///
-    /// That costs a second round trip. A norm that is not finite fails the step before any weight changes.
+    /// That costs a second round trip. A norm that is not finite fails the step before any weight changes,
+    /// and discards what has been [accumulated](Self::accumulate).
     #[must_use]
     pub fn clip_norm(self, limit: f64) -> Self {
         Self { norm_limit: Some(limit), ..self }
     }
 
-    /// Updates each weight that has a gradient in `context` and is not frozen.
+    /// Updates each weight that has a gradient in `context`, or an accumulated one, and is not frozen.
     ///
     /// It is one round trip, to all owners at once. If one fails, the error comes when all have
     /// answered, and the others' updates stay. If the future is dropped, an owner that has begun
-    /// updates all of its weights and any other none.
+    /// updates all of its weights in that group, and any other none.
     pub async fn step(&self, context: impl Borrow<Context>) -> Result<()> {
         let context = context.borrow();
-        self.schedule.check()?;
-        let step = async {
-            let scale = match self.norm_limit {
-                Some(limit) => share::clipping(self.gradient_norm(context).await?, limit)?,
-                None => 1.0,
-            };
-            self.ask_all(context, STEP, (context.id(), self.schedule, scale)).await.map(drop)
-        };
         let span = debug_span!(
             target: "gradwire_autograd::optim::distributed", "optimizer step",
             worker = context.worker().info().name()
         );
-        step.instrument(span).await
+        self.update(Some(context)).instrument(span).await
+    }
+
+    /// Moves the gradients out of `context`, and adds `factor` times them to those of the next step.
+    ///
+    /// So a step can follow several contexts. For their mean, the factor is each one's share of the
+    /// targets. The sums stay on the owners, where every handle shares them, and no checkpoint has them.
+    /// An error, or dropping the future, may leave some moved.
+    pub async fn accumulate(&self, context: impl Borrow<Context>, factor: f64) -> Result<()> {
+        let context = context.borrow();
+        within(&[("the factor", factor)], "finite", f64::is_finite)?;
+        self.ask_all(Some(context), ACCUMULATE, (context.id(), factor)).await.map(drop)
+    }
+
+    /// A [`step`](Self::step) from what has been [accumulated](Self::accumulate) alone.
+    ///
+    /// Dropping the future does what it does there.
+    pub async fn step_accumulated(&self) -> Result<()> {
+        self.update(None).await
+    }
+
+    /// Forgets what has been [accumulated](Self::accumulate). Dropping the future cancels its calls.
+    pub async fn discard_accumulated(&self) -> Result<()> {
+        self.ask_all(None, DISCARD, ()).await.map(drop)
+    }
+
+    async fn update(&self, context: Option<&Context>) -> Result<()> {
+        self.schedule.check()?;
+        let scale = match self.norm_limit {
+            Some(limit) => clipping(self.norm(context).await?, limit),
+            None => Ok(1.0),
+        };
+        // One NaN among them would fail every later step too.
+        if scale.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Failed) {
+            self.discard_accumulated().await?;
+        }
+        self.ask_all(context, STEP, (context.map(Context::id), self.schedule, scale?))
+            .await
+            .map(drop)
     }
 
     /// [`step`](Self::step) for a thread that may block.
@@ -133,79 +161,26 @@ impl DistributedOptimizer {
     ///
     /// Dropping the future cancels its calls.
     pub async fn gradient_norm(&self, context: impl Borrow<Context>) -> Result<f64> {
-        let context = context.borrow();
-        Ok(self.ask_all(context, SQUARED_NORM, context.id()).await?.iter().sum::<f64>().sqrt())
+        self.norm(Some(context.borrow())).await
+    }
+
+    async fn norm(&self, context: Option<&Context>) -> Result<f64> {
+        let squares = self.ask_all(context, SQUARED_NORM, context.map(Context::id)).await?;
+        Ok(squares.iter().sum::<f64>().sqrt())
     }
 
     /// Calls in `context`, so that it reaches even an owner that took no part in the forward pass.
     async fn ask_all<A: Copy, T: Send + 'static>(
         &self,
-        context: &Context,
-        method: Method<A, T>,
+        context: Option<&Context>,
+        method: Method<Share, A, T>,
         argument: A,
     ) -> Result<Vec<T>> {
-        context.check_open()?;
-        let ask = |share: &RRef<Share>| share.call(method, argument);
-        all_answers(context.enter(|| self.shares.iter().map(ask).collect())).await
+        let ask = || self.shares.iter().map(|share| share.call(method, argument)).collect();
+        let calls = match context {
+            Some(context) => context.check_open().map(|()| context.enter(ask))?,
+            None => ask(),
+        };
+        all_answers(calls).await
     }
-}
-
-/// Waits for every call, even after one has failed.
-pub(crate) async fn all_answers<T: Send + 'static>(calls: Vec<RpcFuture<T>>) -> Result<Vec<T>> {
-    let mut answers = Vec::with_capacity(calls.len());
-    for call in calls {
-        answers.push(call.await);
-    }
-    answers.into_iter().collect()
-}
-
-/// Lets the worker that `builder` makes own weights that are updated by a rule of your own.
-pub fn serve<R: Rule>(builder: Builder) -> Builder {
-    builder.serve(builder_of::<R>(), |call, (references, rule)| async move {
-        let mut weights = Vec::new();
-        for reference in references {
-            weights.push(Weight::clone(&*reference.local().await?));
-        }
-        let updates = Updates::<Candle>::lock(call.worker()).await?;
-        for weight in &weights {
-            updates.prepare(weight.parameter()).await?;
-        }
-        drop(updates);
-        Ok(call.worker().spawn_blocking(|| Ok(Share::new(weights, rule)?)).await?)
-    })
-}
-
-pub(super) fn serve_steps(builder: Builder) -> Builder {
-    builder
-        .serve(STEP, |call, (share, (context, schedule, scale))| async move {
-            let share = share.local().await?;
-            let updates = Updates::lock(call.worker()).await?;
-            let gradients = gather(&call, &share, context)?;
-            compute(&call, share.work(&gradients), move || {
-                share.step(gradients, schedule, scale, Access::Owner(&updates, Some(context)))
-            })
-            .await
-        })
-        .serve(SQUARED_NORM, |call, (share, context)| async move {
-            let share = share.local().await?;
-            let gradients = gather(&call, &share, context)?;
-            compute(&call, share.work(&gradients), move || share::squared_norm(&gradients)).await
-        })
-}
-
-/// Takes all of the gradients first, so that a context that closes changes all weights or none.
-fn gather(call: &Call, share: &Share, context: ContextId) -> Result<Gradients> {
-    let context = Context::find(call.worker(), context)?;
-    share.gather(|weight| context.gradient(weight))
-}
-
-async fn compute<T: Send + 'static>(
-    call: &Call,
-    elements: usize,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T, Failure> {
-    if elements <= MOST_ELEMENTS_ON_EXECUTOR {
-        return Ok(work()?);
-    }
-    Ok(call.worker().spawn_blocking(|| Ok(work()?)).await?)
 }

@@ -2,14 +2,19 @@
 
 use std::fmt;
 
+use candle_core::Tensor;
 use candle_core::backprop::GradStore;
-use gradwire_core::Result;
+use gradwire_autograd_core::Engine;
+use gradwire_core::{ErrorKind, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::gradients::{Terms, clipping};
 use super::rule::Rule;
 use super::schedule::Schedule;
-use super::share::{self, Access, Share};
-use crate::engine::Gradient;
-use crate::nn::Weight;
+use super::share::{Share, in_two_groups, no_weights};
+use crate::engine::{Candle, Gradient, local_backward};
+use crate::error::{error, invalid};
+use crate::nn::{Access, Weight};
 
 /// Updates weights of this process from candle's own `backward`, with no worker.
 ///
@@ -28,7 +33,8 @@ use crate::nn::Weight;
 /// # Ok::<(), gradwire::Failure>(())
 /// ```
 pub struct LocalOptimizer {
-    pub(crate) share: Share,
+    /// One for each group.
+    pub(crate) shares: Vec<Share>,
     schedule: Schedule,
     norm_limit: Option<f64>,
 }
@@ -36,11 +42,37 @@ pub struct LocalOptimizer {
 impl LocalOptimizer {
     /// Updates `weights` by `rule`.
     pub fn new(weights: impl IntoIterator<Item = Weight>, rule: impl Rule) -> Result<Self> {
-        let share = Share::new(weights.into_iter().collect(), rule)?;
-        if share.weights.is_empty() {
-            return Err(share::no_weights());
+        Self { shares: Vec::new(), schedule: Schedule::default(), norm_limit: None }
+            .add_group(weights, rule)
+    }
+
+    /// Adds `weights` with a `rule` of their own. All groups have one schedule and one norm.
+    pub fn add_group(
+        mut self,
+        weights: impl IntoIterator<Item = Weight>,
+        rule: impl Rule,
+    ) -> Result<Self> {
+        let id = |weight: &Weight| weight.parameter().id();
+        let taken = FxHashSet::from_iter(self.shares.iter().flat_map(|it| &it.weights).map(id));
+        let (mut seen, mut members) = (FxHashSet::default(), Vec::new());
+        for weight in weights.into_iter().filter(|weight| seen.insert(id(weight))) {
+            if taken.contains(&id(&weight)) {
+                return Err(in_two_groups(weight.name()));
+            }
+            if weight.tie().is_some() {
+                return Err(invalid(format!(
+                    "`{}` is tied, and needs a distributed optimizer",
+                    weight.name()
+                )));
+            }
+            members.push((weight, Vec::new()));
         }
-        Ok(Self { share, schedule: Schedule::default(), norm_limit: None })
+        let share = Share::new(members, rule)?;
+        if share.weights.is_empty() {
+            return Err(no_weights());
+        }
+        self.shares.push(share);
+        Ok(self)
     }
 
     /// Scales the learning rate by `schedule`.
@@ -51,26 +83,97 @@ impl LocalOptimizer {
 
     /// Scales gradients down when their norm, over all weights together, passes `limit`.
     ///
-    /// A norm that is not finite fails the step before any weight changes.
+    /// A norm that is not finite fails the step before any weight changes, and discards what has been
+    /// accumulated.
     #[must_use]
     pub fn clip_norm(self, limit: f64) -> Self {
         Self { norm_limit: Some(limit), ..self }
     }
 
-    /// Updates each weight that has a gradient in `gradients` and is not frozen.
+    /// Updates each weight that has a gradient in `gradients`, or an accumulated one, and is not frozen.
     pub fn step(&mut self, gradients: &GradStore) -> Result<()> {
+        self.schedule.check()?;
         let find = |weight: &_| Ok(gradients.get(weight).map(|own| Gradient::Dense(own.detach())));
-        let gradients = self.share.gather(find)?;
-        let scale = match self.norm_limit {
-            Some(limit) => share::clipping(share::squared_norm(&gradients)?.sqrt(), limit)?,
-            None => 1.0,
+        let total = |share: &Share| {
+            let accumulated = share.accumulated.lock().clone();
+            share.total(accumulated, share.gather(find)?)
         };
-        self.share.step(gradients, self.schedule, scale, Access::Local)
+        let totals = self.shares.iter().map(total).collect::<Result<Vec<_>>>()?;
+        let scale = self.norm_limit.map_or(Ok(1.0), |limit| {
+            clipping(totals.iter().map(|it| it.squared_norm()).sum::<Result<f64>>()?.sqrt(), limit)
+        });
+        if !scale.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Invalid) {
+            self.discard_accumulated();
+        }
+        let (scale, mut groups) = (scale?, self.shares.iter().zip(totals));
+        groups.try_for_each(|(share, total)| share.step(total, self.schedule, scale, Access::Local))
+    }
+
+    /// Adds the gradients of `loss` to those of the next step. Other variables' gradients are dropped.
+    ///
+    /// It is quicker than candle's own `backward`, and keeps an embedding's gradient sparse.
+    pub fn backward(&mut self, loss: &Tensor) -> Result<()> {
+        let mut terms = FxHashMap::<_, Vec<_>>::default();
+        for (variable, term) in local_backward(loss).map_err(error)? {
+            terms.entry(variable).or_default().push(term);
+        }
+        for share in &mut self.shares {
+            let own = share.weights.iter().enumerate().flat_map(|(place, weight)| {
+                let terms = terms.remove(&weight.parameter().id()).unwrap_or_default();
+                terms.into_iter().map(move |term| (place, term))
+            });
+            share.accumulated.get_mut().add(Terms::from_iter(own), 1.0)?;
+        }
+        Ok(())
+    }
+
+    /// A [`step`](Self::step) from what has been accumulated alone.
+    pub fn step_accumulated(&mut self) -> Result<()> {
+        self.step(&GradStore::default())
+    }
+
+    /// Forgets what has been accumulated.
+    pub fn discard_accumulated(&mut self) {
+        self.shares.iter().for_each(|share| drop(share.take_accumulated()));
+    }
+
+    /// What has been accumulated for `weight`.
+    pub fn gradient(&self, weight: &Weight) -> Result<Option<Gradient>> {
+        let (share, place) = self.find(weight)?;
+        let gradient = share.accumulated.lock().0[place].clone();
+        let narrow = |all: &Tensor| all.to_dtype(weight.tensor().dtype());
+        gradient.map(|gradient| gradient.map(narrow)).transpose().map_err(error)
+    }
+
+    /// Replaces what has been accumulated for `weight`.
+    pub fn set_gradient(&mut self, weight: &Weight, gradient: Gradient) -> Result<()> {
+        let (share, place) = self.find(weight)?;
+        let gradient = Candle::adopt_gradient(weight.tensor(), gradient)?;
+        let mut accumulated = share.accumulated.lock();
+        accumulated.0[place] = None;
+        accumulated.add(vec![(place, gradient)], 1.0)
+    }
+
+    /// Adds to what has been accumulated for `weight`.
+    pub fn add_gradient(&mut self, weight: &Weight, more: Gradient) -> Result<()> {
+        let (share, place) = self.find(weight)?;
+        share
+            .accumulated
+            .lock()
+            .add(vec![(place, Candle::adopt_gradient(weight.tensor(), more)?)], 1.0)
+    }
+
+    fn find(&self, weight: &Weight) -> Result<(&Share, usize)> {
+        let is_it = |own: &Weight| own.parameter().id() == weight.parameter().id();
+        let found =
+            self.shares.iter().find_map(|it| Some((it, it.weights.iter().position(is_it)?)));
+        found.ok_or_else(|| invalid(format!("{weight:?} is not in this optimizer")))
     }
 }
 
 impl fmt::Debug for LocalOptimizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "LocalOptimizer({} of {:?})", self.share.rule_name, self.share.weights)
+        let groups = self.shares.iter().map(|it| format!("{} of {:?}", it.rule_name, it.weights));
+        write!(f, "LocalOptimizer({})", Vec::from_iter(groups).join(", "))
     }
 }

@@ -6,21 +6,26 @@
 
 mod adam;
 mod adaptive;
+mod apply;
 mod distributed;
+mod gradients;
+mod groups;
 mod local;
+mod owner;
 mod rule;
 mod schedule;
 mod sgd;
 pub(crate) mod share;
-mod wide;
+pub(crate) mod tied;
 
 use gradwire_core::Builder;
 
-pub use self::adam::{Adam, AdamW, Adamax};
+pub use self::adam::{Adam, AdamW, Adamax, SparseAdam};
 pub use self::adaptive::{Adadelta, Adagrad, RmsProp, Rprop};
-pub use self::distributed::{DistributedOptimizer, serve};
-pub(crate) use self::distributed::{Method, all_answers};
+pub(crate) use self::apply::Slot;
+pub use self::distributed::DistributedOptimizer;
 pub use self::local::LocalOptimizer;
+pub use self::owner::serve;
 pub use self::rule::{Rule, Update};
 pub use self::schedule::Schedule;
 pub use self::sgd::Sgd;
@@ -32,10 +37,13 @@ pub(crate) fn serve_built_in(builder: Builder) -> Builder {
         serve::<Adam>,
         serve::<AdamW>,
         serve::<Adamax>,
+        serve::<SparseAdam>,
         serve::<Adagrad>,
         serve::<Adadelta>,
         serve::<RmsProp>,
         serve::<Rprop>,
     ];
-    rules.into_iter().fold(distributed::serve_steps(builder), |builder, serve| serve(builder))
+    rules
+        .into_iter()
+        .fold(owner::serve_steps(tied::serve(builder)), |builder, serve| serve(builder))
 }

@@ -4,8 +4,8 @@ use gradwire_core::{Error, ErrorKind, Failure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::wide::with_wide_vectors;
 use crate::float::Float;
+use crate::kernels::vectorized;
 
 /// How a weight changes, given its gradient. The value holds the settings, which travel to each owner.
 ///
@@ -28,7 +28,7 @@ pub trait Rule: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
         Vec::new()
     }
 
-    /// Whether a gradient of zero changes neither an element nor its state.
+    /// Whether the rows that a gradient lacks are to stay as they are, with their state.
     ///
     /// If so, a row-sparse gradient gives one update for each of its rows. If not, it is made dense.
     fn ignores_zeros(&self) -> bool {
@@ -43,7 +43,7 @@ pub trait Rule: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Update<'a, 'state, F> {
-    /// The elements to change.
+    /// The elements to change. For a weight of half precision they are its master copy, in `f32`.
     pub weights: &'a mut [F],
     /// Their gradients, after any clipping.
     pub gradients: &'a [F],
@@ -72,7 +72,7 @@ impl<F: Float> Update<'_, '_, F> {
                 format!("the rule declares {entries} numbers of state, and uses {N}").into()
             );
         };
-        with_wide_vectors(
+        vectorized(
             #[inline(always)]
             move || {
                 // With the lengths known to be equal, the loop has no checks of bounds.

@@ -2,29 +2,35 @@
 //!
 //! A step or a checkpoint takes its locks in this order: the worker's `Updates`, if there is a worker;
 //! [`Share::progress`]; a weight's `Parameter`; candle's lock on that weight's storage. A layer too
-//! takes the parameter's (in `Saved::with`) before the storage's.
+//! takes the parameter's (in `Saved::with`) before the storage's. [`Share::accumulated`] is
+//! held together with none of the last three.
 
-use candle_core::{CpuStorage, Tensor, WithDType};
-use gradwire_autograd_core::{ContextId, Engine, Updates};
-use gradwire_core::{Error, ErrorKind, Failure, Result};
+use candle_core::Tensor;
+use gradwire_core::{Error, RRef, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
-use smallvec::SmallVec;
 
-use super::rule::{Rule, Update, not_negative, within};
+use super::apply::{AnyRule, Slot, Step};
+use super::gradients::{Gradients, Terms, scaled};
+use super::rule::{Rule, not_negative};
 use super::schedule::Schedule;
-use crate::engine::{Candle, Gradient};
-use crate::error::error;
-use crate::float::{self, Float, with_float};
-use crate::nn::Weight;
+use crate::engine::Gradient;
+use crate::error::{error, invalid};
+use crate::nn::{Access, Weight};
 
-/// One owner's weights, and the rule's state for them.
+/// One owner's weights in one group, and the rule's state for them.
 pub(crate) struct Share {
     rule: Box<dyn AnyRule>,
     pub(crate) rule_name: &'static str,
     pub(crate) state_names: Vec<&'static str>,
     pub(crate) weights: Vec<Weight>,
+    /// For each weight, the copies that are tied to it and follow it.
+    pub(super) followers: Vec<Vec<RRef<Weight>>>,
+    /// For each weight, the id of the tie that it had at first.
+    ties: Vec<Option<String>>,
     pub(crate) progress: Mutex<Progress>,
+    /// What the next step adds to its own gradients.
+    pub(super) accumulated: Mutex<Gradients>,
 }
 
 pub(crate) struct Progress {
@@ -33,77 +39,85 @@ pub(crate) struct Progress {
     pub(crate) slots: Vec<Slot>,
 }
 
-pub(crate) struct Slot {
-    pub(crate) updates: u64,
-    /// For each of the rule's names, as many elements as the weight has.
-    pub(crate) state: Vec<CpuStorage>,
+fn tie_of(weight: &Weight) -> Option<String> {
+    weight.tie().map(|tie| tie.id)
 }
-
-/// On whose authority weights change.
-#[derive(Clone, Copy)]
-pub(crate) enum Access<'a> {
-    /// No worker is involved.
-    Local,
-    Owner(&'a Updates<Candle>, Option<ContextId>),
-}
-
-impl Access<'_> {
-    pub(crate) fn change(
-        self,
-        weight: &Weight,
-        change: impl FnOnce(&Tensor) -> Result<()>,
-    ) -> Result<()> {
-        match self {
-            Self::Local => {
-                change(weight.tensor()).map(|()| _ = Candle::stop_lending(weight.tensor()))
-            }
-            Self::Owner(updates, by) => updates.update(weight.parameter(), by, change)?,
-        }
-    }
-}
-
-/// A gradient for each weight of a share, but for those that have none or are frozen.
-pub(super) type Gradients = Vec<Option<Gradient>>;
 
 impl Share {
-    /// A weight that is given twice, as a tied one may be, is updated once.
-    pub(super) fn new<R: Rule>(mut weights: Vec<Weight>, rule: R) -> Result<Self> {
+    /// Each of the `members` is a distinct weight, with its followers.
+    pub(super) fn new<R: Rule>(members: Vec<(Weight, Vec<RRef<Weight>>)>, rule: R) -> Result<Self> {
         not_negative(&[("the learning rate", rule.learning_rate())])?;
         rule.check()?;
-        let mut seen = FxHashSet::default();
-        weights.retain(|weight| seen.insert(weight.parameter().id()));
+        let (weights, followers): (Vec<_>, Vec<_>) = members.into_iter().unzip();
         let (state_names, first_values): (Vec<_>, Vec<_>) = rule.state().into_iter().unzip();
         let mut names = FxHashSet::from_iter([""]);
         if let Some(name) = state_names.iter().find(|name| !names.insert(name)) {
-            let message = format!("{name:?} cannot name the state of `{}`, or does twice", R::NAME);
-            return Err(Error::new(ErrorKind::Invalid, message));
+            return Err(invalid(format!(
+                "{name:?} cannot name the state of `{}`, or does twice",
+                R::NAME
+            )));
         }
-        let slot = |weight: &Weight| {
-            let (dtype, length) = (weight.tensor().dtype(), weight.tensor().elem_count());
-            let filled = |&value: &f64| with_float!(dtype, F => F::to_cpu_storage_owned(vec![F::from_f64(value); length]));
-            Slot { updates: 0, state: first_values.iter().map(filled).collect() }
-        };
-        let progress = Mutex::new(Progress { steps: 0, slots: weights.iter().map(slot).collect() });
-        Ok(Self { rule: Box::new(rule), rule_name: R::NAME, state_names, weights, progress })
+        let slots = weights.iter().map(|it| Slot::new(it.tensor(), &first_values)).collect();
+        Ok(Self {
+            rule: Box::new(rule),
+            rule_name: R::NAME,
+            state_names,
+            followers,
+            ties: weights.iter().map(tie_of).collect(),
+            progress: Mutex::new(Progress { steps: 0, slots }),
+            accumulated: Mutex::new(Gradients::none(weights.len())),
+            weights,
+        })
     }
 
+    /// What `find` has for the weights that are not frozen.
     pub(super) fn gather(
         &self,
         find: impl Fn(&Tensor) -> Result<Option<Gradient>>,
-    ) -> Result<Gradients> {
-        let gradient =
-            |weight: &Weight| if weight.is_frozen() { Ok(None) } else { find(weight.tensor()) };
-        self.weights.iter().map(gradient).collect()
+    ) -> Result<Terms> {
+        let mut terms = Terms::new();
+        for (place, (weight, tie)) in self.weights.iter().zip(&self.ties).enumerate() {
+            if tie_of(weight) != *tie {
+                let name = weight.name();
+                return Err(invalid(format!(
+                    "`{name}` was tied after its optimizer had been built"
+                )));
+            }
+            if !weight.is_frozen() {
+                terms.extend(find(weight.tensor())?.map(|gradient| (place, gradient)));
+            }
+        }
+        Ok(terms)
     }
 
-    /// How many elements a step with `gradients` touches.
-    pub(super) fn work(&self, gradients: &Gradients) -> usize {
-        let elements = |(weight, gradient): (&Weight, &Option<Gradient>)| match gradient {
-            None => 0,
-            Some(Gradient::Rows(rows)) if self.rule.ignores_zeros() => rows.values().elem_count(),
-            Some(_) => weight.tensor().elem_count(),
+    pub(super) fn take_accumulated(&self) -> Gradients {
+        std::mem::replace(&mut self.accumulated.lock(), Gradients::none(self.weights.len()))
+    }
+
+    /// What a step would use: `terms` and what has been `accumulated`, for the weights that are not frozen.
+    pub(super) fn total(&self, mut accumulated: Gradients, terms: Terms) -> Result<Gradients> {
+        for (weight, gradient) in self.weights.iter().zip(&mut accumulated.0) {
+            gradient.take_if(|_| weight.is_frozen());
+        }
+        accumulated.add(terms, 1.0).map(|()| accumulated)
+    }
+
+    pub(super) fn squared_norm(&self, terms: Terms) -> Result<f64> {
+        let accumulated = self.accumulated.lock().clone();
+        self.total(accumulated, terms)?.squared_norm()
+    }
+
+    /// About how many elements a step with `terms` touches.
+    pub(super) fn work(&self, terms: &Terms) -> usize {
+        let elements = |(place, gradient): (usize, &Gradient)| match gradient {
+            Gradient::Rows(rows) if self.rule.ignores_zeros() => rows.values().elem_count(),
+            _ => self.weights[place].tensor().elem_count(),
         };
-        self.weights.iter().zip(gradients).map(elements).sum()
+        // It is locked only while another request is summing into it.
+        let Some(accumulated) = self.accumulated.try_lock() else { return usize::MAX };
+        let earlier =
+            accumulated.0.iter().enumerate().filter_map(|(at, it)| Some((at, it.as_ref()?)));
+        terms.iter().map(|(place, term)| (*place, term)).chain(earlier).map(elements).sum()
     }
 
     /// Updates each weight from its gradient times `scale`.
@@ -120,25 +134,26 @@ impl Share {
         let factor = schedule.factor(progress.steps);
         progress.steps = progress.steps.saturating_add(1);
         for ((weight, slot), gradient) in
-            self.weights.iter().zip(&mut progress.slots).zip(gradients)
+            self.weights.iter().zip(&mut progress.slots).zip(gradients.0)
         {
             let Some(gradient) = gradient else { continue };
-            let (values, rows) = match &gradient {
+            let gradient = scaled(gradient, scale)?;
+            let (gradient, rows) = match &gradient {
                 Gradient::Rows(rows) if self.rule.ignores_zeros() => {
                     (rows.values().clone(), Some(rows.indices()))
                 }
                 _ => (gradient.to_dense().map_err(error)?, None),
             };
-            let values = if scale == 1.0 { values } else { (values * scale).map_err(error)? };
+            let step = Step { gradient: &gradient, rows, factor };
             access
-                .change(weight, |tensor| self.rule.apply(tensor, &values, rows, slot, factor))
+                .change(weight, |tensor| self.rule.apply(tensor, step, slot))
                 .map_err(|cause| cause.context(format_args!("updating `{}`", weight.name())))?;
         }
         Ok(())
     }
 
     fn warn_of_missing(&self, gradients: &Gradients) {
-        let missing: Vec<&str> = (self.weights.iter().zip(gradients))
+        let missing: Vec<&str> = (self.weights.iter().zip(&gradients.0))
             .filter(|(weight, _)| !weight.is_frozen())
             .filter(|(weight, gradient)| weight.misses_first_gradient(gradient.is_some()))
             .map(|(weight, _)| weight.name())
@@ -148,106 +163,16 @@ impl Share {
                 target: "gradwire_autograd::optim::share",
                 "no gradient has reached {missing:?}, whose model ran forward. Unless they went \
                  unused, something cuts the graph, as candle_nn's fused LayerNorm, RmsNorm, \
-                 softmax_last_dim and rope do: use their slow forms"
+                 softmax_last_dim and rope do: use those of `gradwire::nn`"
             );
         }
     }
 }
 
-/// The sum of the squares of all elements.
-pub(super) fn squared_norm(gradients: &Gradients) -> Result<f64> {
-    fn of<F: Float>(elements: &[F]) -> f64 {
-        // Separate sums, because the compiler may not reorder one to vectorise it.
-        let mut sums = [0.0; 8];
-        for chunk in elements.chunks(sums.len()) {
-            sums.iter_mut().zip(chunk).for_each(|(sum, x)| *sum += x.to_f64() * x.to_f64());
-        }
-        sums.iter().sum()
-    }
-    let squares = gradients.iter().flatten().map(|gradient| {
-        let values = match gradient {
-            Gradient::Dense(values) => values,
-            Gradient::Rows(rows) => rows.values(),
-        };
-        with_float!(values.dtype(), F => float::read(values, of::<F>)).map_err(error)
-    });
-    squares.sum()
-}
-
-/// The factor that brings gradients of `norm` down to `limit`, as PyTorch's `clip_grad_norm_` has it.
-pub(super) fn clipping(norm: f64, limit: f64) -> Result<f64> {
-    within(&[("the limit of the norm", limit)], "more than 0", |limit| limit > 0.0)?;
-    if !norm.is_finite() {
-        let message = format!("the norm of the gradients is {norm}, so no weight was updated");
-        return Err(Error::new(ErrorKind::Failed, message));
-    }
-    Ok((limit / (norm + 1e-6)).min(1.0))
-}
-
 pub(super) fn no_weights() -> Error {
-    Error::new(ErrorKind::Invalid, "an optimizer needs at least one weight")
+    invalid("an optimizer needs at least one weight")
 }
 
-/// A [`Rule`] with its type erased.
-trait AnyRule: Send + Sync {
-    fn ignores_zeros(&self) -> bool;
-
-    /// `gradient` has the shape of `weight`, or holds just its `rows`.
-    fn apply(
-        &self,
-        weight: &Tensor,
-        gradient: &Tensor,
-        rows: Option<&[u32]>,
-        slot: &mut Slot,
-        factor: f64,
-    ) -> Result<()>;
-}
-
-impl<R: Rule> AnyRule for R {
-    fn ignores_zeros(&self) -> bool {
-        Rule::ignores_zeros(self)
-    }
-
-    fn apply(
-        &self,
-        weight: &Tensor,
-        gradient: &Tensor,
-        rows: Option<&[u32]>,
-        slot: &mut Slot,
-        factor: f64,
-    ) -> Result<()> {
-        if rows.is_none() && gradient.shape() != weight.shape() {
-            let (gradient, weight) = (gradient.shape(), weight.shape());
-            let message = format!("a gradient of shape {gradient:?} came for one of {weight:?}");
-            return Err(Error::new(ErrorKind::Invalid, message));
-        }
-        slot.updates = slot.updates.saturating_add(1);
-        let rate = self.learning_rate() * factor;
-        let outcome = with_float!(weight.dtype(), F => float::read(gradient, |gradients: &[F]| {
-            float::write(weight, |weights| update(self, weights, gradients, rows, slot, rate))
-        }));
-        Ok(outcome.flatten().map_err(error)??)
-    }
-}
-
-fn update<F: Float>(
-    rule: &impl Rule,
-    weights: &mut [F],
-    gradients: &[F],
-    rows: Option<&[u32]>,
-    slot: &mut Slot,
-    learning_rate: f64,
-) -> Result<(), Failure> {
-    let count = slot.updates;
-    let mut part = |start: usize, gradients: &[F]| {
-        let span = start..start + gradients.len();
-        let own = slot.state.iter_mut().map(|all| Ok(&mut F::all_mut(all)?[span.clone()]));
-        let mut state = own.collect::<candle_core::Result<SmallVec<[_; 4]>>>()?;
-        let (weights, state) = (&mut weights[span], &mut state[..]);
-        rule.update(Update { weights, gradients, state, learning_rate, count })
-    };
-    let Some(rows) = rows else { return part(0, gradients) };
-    let width = gradients.len().checked_div(rows.len()).unwrap_or(0);
-    let mut rows = rows.iter().zip(gradients.chunks_exact(width.max(1)));
-    rows.try_for_each(|(&row, gradients)| part(row as usize * width, gradients))
+pub(super) fn in_two_groups(name: &str) -> Error {
+    invalid(format!("the weight `{name}` is in another group of this optimizer already"))
 }

@@ -1,15 +1,15 @@
 //! A fully connected layer as one operation.
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, CustomOp3, Layout, Module, Result, Shape, Tensor, bail};
+use candle_core::{CpuStorage, Layout, Module, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use gradwire_autograd_core::Saved;
-use parking_lot::Mutex;
 
-use super::weight::Weight;
-use super::weights::Weights;
 use crate::engine::{Candle, Gradient, deposit};
-use crate::float::{self, Float, with_float};
+use crate::float::{self, Float, widen, with_float};
+use crate::nn::ops::record::{Backward, Gradients, record_storage};
+use crate::nn::weight::Weight;
+use crate::nn::weights::Weights;
 
 /// `x * weight^T + bias` over the last dimension, with PyTorch's names, shapes and first values.
 ///
@@ -48,7 +48,7 @@ impl Linear {
     }
 }
 
-fn first_values(inputs: usize) -> Init {
+pub(super) fn first_values(inputs: usize) -> Init {
     let bound = (inputs as f64).sqrt().recip();
     Init::Uniform { lo: -bound, up: bound }
 }
@@ -60,26 +60,24 @@ impl Module for Linear {
         if x.dims().last() != Some(&inputs) || x.dtype() != variable.dtype() {
             bail!("an input of {:?} {:?} does not fit {:?}", x.dtype(), x.shape(), self.weight)
         }
-        self.weight.note_use();
-        let (x, saved) = (x.contiguous()?, self.weight.parameter().save());
-        let rows = x.elem_count() / inputs;
+        let (dtype, x) = (x.dtype(), widen(x)?.contiguous()?);
+        let (rows, saved) = (x.elem_count() / inputs, self.weight.parameter().save());
         let mut y = saved.with(|weight| {
+            let weight = widen(weight)?;
             let (left, right) = (x.storage_and_layout(), weight.storage_and_layout());
             let matrix = Layout::contiguous_with_offset((rows, inputs), left.1.start_offset());
             let (sizes, transposed) = ((1, rows, outputs, inputs), right.1.transpose(0, 1)?);
             float::on_cpu(&left.0)?.matmul(float::on_cpu(&right.0)?, sizes, &matrix, &transposed)
         })?;
         if let Some(bias) = &self.bias {
-            bias.note_use();
-            with_float!(x.dtype(), F => add_to_rows::<F>(&mut y, bias.tensor()))?;
+            with_float!(dtype, F => add_to_rows::<F>(&mut y, &widen(bias.tensor())?))?;
         }
         let shape = Shape::from([&x.dims()[..x.rank() - 1], &[outputs]].concat());
-        let product = Product { layer: self.clone(), saved, output: Mutex::new(Some((y, shape))) };
-        match &self.bias {
-            Some(bias) => x.apply_op3(variable, bias.tensor(), product),
-            // Not the weight again: locking it twice would deadlock with an update in between.
-            None => x.apply_op3(variable, &Tensor::zeros(0, x.dtype(), x.device())?, product),
-        }
+        let (weight, bias) = (self.weight.operand(), self.bias.as_ref().map(Weight::operand));
+        let operands = Vec::from_iter([&x, &weight].into_iter().chain(&bias));
+        let product = Product { layer: self.clone(), saved };
+        record_storage(&operands, (y, shape), Box::new(move |it| product.backward(it)))?
+            .to_dtype(dtype)
     }
 }
 
@@ -99,58 +97,31 @@ fn add<F: Float>(sum: &mut [F], more: &[F]) {
     sum.iter_mut().zip(more).for_each(|(sum, &more)| *sum += more);
 }
 
-/// Puts a finished output in the graph. Computing it in `cpu_fwd`, under candle's locks, would take
-/// those and the parameter's in the opposite order to an update.
+/// What a forward pass leaves for its backward pass.
 struct Product {
     layer: Linear,
     saved: Saved<Candle>,
-    output: Mutex<Option<(CpuStorage, Shape)>>,
 }
 
-impl CustomOp3 for Product {
-    fn name(&self) -> &'static str {
-        "gradwire-linear"
-    }
-
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        self.output
-            .lock()
-            .take()
-            .ok_or_else(|| candle_core::Error::msg("an output was taken twice"))
-    }
-
-    fn bwd(
-        &self,
-        x: &Tensor,
-        weight: &Tensor,
-        bias: &Tensor,
-        _: &Tensor,
-        gradient: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+impl Product {
+    fn backward(&self, backward: Backward<'_>) -> Result<Gradients> {
+        let Backward { inputs: [x, weight, bias], gradient, .. } = backward;
         let (outputs, inputs) = weight.dims2()?;
         let rows = x.elem_count() / inputs;
         let gradient = gradient.reshape((rows, outputs))?;
         let (mut for_x, mut for_weight, mut for_bias) = (None, None, None);
         if x.track_op() {
-            let product = self.saved.with(|weight| gradient.matmul(&weight.detach()))?;
+            let product = self.saved.with(|weight| gradient.matmul(&widen(&weight.detach())?))?;
             for_x = Some(product.reshape(x.shape())?);
         }
-        if !self.layer.weight.is_frozen() {
+        if weight.track_op() && !self.layer.weight.is_frozen() {
             let product = gradient.t()?.matmul(&x.detach().reshape((rows, inputs))?)?;
-            for_weight = deposit(weight, Gradient::Dense(product))?;
+            for_weight = deposit(weight, Gradient::Dense(product.to_dtype(weight.dtype())?))?;
         }
-        if self.layer.bias.as_ref().is_some_and(|bias| !bias.is_frozen()) {
+        if bias.track_op() && self.layer.bias.as_ref().is_some_and(|bias| !bias.is_frozen()) {
             let sum = with_float!(bias.dtype(), F => sum_of_rows::<F>(&gradient))?;
-            for_bias = deposit(bias, Gradient::Dense(sum))?;
+            for_bias = deposit(bias, Gradient::Dense(sum.to_dtype(bias.dtype())?))?;
         }
-        Ok((for_x, for_weight, for_bias))
+        Ok([for_x, for_weight, for_bias])
     }
 }

@@ -1,4 +1,4 @@
-//! Finds this process's place in the group, and starts the other two ranks if no launcher has.
+//! Finds this process's place in the group, and starts the other ranks if no launcher has.
 
 use std::env;
 use std::process::{Child, Command, Stdio};
@@ -7,34 +7,35 @@ use std::time::Duration;
 
 use gradwire::{Address, Error, ErrorKind, Group, MeetingPoint, Runtime, async_trait};
 
-use crate::{NAMES, Result};
+use crate::Result;
 
-const SIZE: u32 = NAMES.len() as u32;
 /// Set for the ranks that rank 0 starts. It is listening by then, so they need not wait long for it.
-const STARTED_BY_DRIVER: &str = "TRAIN_STARTED_BY_DRIVER";
+const STARTED_BY_DRIVER: &str = "STARTED_BY_DRIVER";
 const OWN_JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The ranks that this process has started. They are killed if it has not waited for them.
 #[derive(Default)]
 pub(crate) struct Children(Arc<Mutex<Vec<Child>>>);
 
-pub(crate) fn group() -> Result<(Group, Children)> {
+pub(crate) fn group(size: u32) -> Result<(Group, Children)> {
     let children = Children::default();
     let group = match Group::try_from_env()? {
-        Some(group) if group.size() != Some(SIZE) => {
+        Some(group) if group.size() != Some(size) => {
             return Err(
-                format!("this job needs {SIZE} ranks, not {}", group.size().unwrap_or(0)).into()
+                format!("this job needs {size} ranks, not {}", group.size().unwrap_or(0)).into()
             );
         }
         Some(group) if env::var_os(STARTED_BY_DRIVER).is_none() => group,
         Some(group) => group.join_timeout(OWN_JOIN_TIMEOUT),
-        None => Group::fixed(Starter(children.0.clone()), 0, SIZE).join_timeout(OWN_JOIN_TIMEOUT),
+        None => {
+            Group::fixed(Starter(children.0.clone(), size), 0, size).join_timeout(OWN_JOIN_TIMEOUT)
+        }
     };
     Ok((group, children))
 }
 
-/// Lets rank 0 take any free port, and starts the other ranks once it has one.
-struct Starter(Arc<Mutex<Vec<Child>>>);
+/// Lets rank 0 take any free port, and starts the other ranks of a group of that size once it has one.
+struct Starter(Arc<Mutex<Vec<Child>>>, u32);
 
 #[async_trait]
 impl MeetingPoint for Starter {
@@ -44,10 +45,10 @@ impl MeetingPoint for Starter {
 
     async fn announce(&self, _: &Arc<dyn Runtime>, address: &Address) -> gradwire::Result<()> {
         let failed = |error| Error::new(ErrorKind::Io, format!("cannot start a worker: {error}"));
-        for rank in 1..SIZE {
+        for rank in 1..self.1 {
             let mut command = Command::new(env::current_exe().map_err(failed)?);
             command.args(env::args_os().skip(1)).stdin(Stdio::null()).env(STARTED_BY_DRIVER, "1");
-            command.env("GRADWIRE_RANK", rank.to_string()).env("GRADWIRE_SIZE", SIZE.to_string());
+            command.env("GRADWIRE_RANK", rank.to_string()).env("GRADWIRE_SIZE", self.1.to_string());
             let child =
                 command.env("GRADWIRE_ADDRESS", address.to_string()).spawn().map_err(failed)?;
             self.0.lock().expect("no holder panics").push(child);
@@ -67,10 +68,10 @@ impl Children {
             }
             return Err(error.into());
         }
-        for (name, child) in NAMES[1..].iter().zip(children.iter_mut()) {
+        for (rank, child) in (1..).zip(children.iter_mut()) {
             let status = child.wait()?;
             if !status.success() {
-                return Err(format!("`{name}` ended with {status}").into());
+                return Err(format!("rank {rank} ended with {status}").into());
             }
         }
         Ok(())
@@ -85,13 +86,13 @@ impl Drop for Children {
     }
 }
 
-/// The ranks may share cores, and each does one small thing at a time. More threads only cost wake-ups.
+/// Has each pool of this process use so many `threads`, unless the user has chosen. The ranks may share cores.
 #[allow(unsafe_code)]
-pub(crate) fn use_one_thread() {
-    for pool in ["RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS", "ASYNC_STD_THREAD_COUNT"] {
+pub(crate) fn use_threads(pools: &[&str], threads: usize) {
+    for pool in pools {
         if env::var_os(pool).is_none() {
-            // SAFETY: `main` calls this first, so no other thread can be reading the environment.
-            unsafe { env::set_var(pool, "1") };
+            // SAFETY: `main` calls this before it starts a thread, so none can be reading the environment.
+            unsafe { env::set_var(pool, threads.to_string()) };
         }
     }
 }

@@ -1,0 +1,135 @@
+//! What a stage's worker does with one micro-batch.
+
+use std::iter::zip;
+
+use candle_core::{DType, Tensor};
+use gradwire_core::{Builder, Call, Error, ErrorKind, Failure, RRef, RemoteFn, Result, join_all};
+use serde::{Deserialize, Serialize};
+
+use super::loss::{BinaryCrossEntropy, CrossEntropy, Loss, SquaredError};
+use crate::calls::Method;
+use crate::engine::Context;
+use crate::error::{error, invalid};
+use crate::nn::model::Model;
+use crate::nn::remote::run;
+
+/// Leaves the outputs with the stage, for later ones to fetch.
+pub(super) const KEEP: Method<Model, Job, Outputs> = RemoteFn::opaque("gradwire.stage.forward");
+pub(super) const RETURN: Method<Model, Job, Vec<Tensor>> = RemoteFn::new("gradwire.stage.outputs");
+/// Gives each tensor with whether it has been narrowed.
+const FETCH: Method<Outputs, (Vec<usize>, Precision), Vec<(Tensor, bool)>> =
+    RemoteFn::new("gradwire.stage.fetch");
+
+/// Goes forward and then backward, and gives the loss.
+pub(super) fn learn<L: Loss>() -> Method<Model, (Job, Objective<L>), f64> {
+    RemoteFn::new(L::NAME)
+}
+
+pub(super) struct Outputs(Vec<Tensor>);
+
+/// How tensors of `f32` travel between stages.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Precision {
+    Full,
+    Bf16,
+}
+
+/// Where a stage's inputs are. Each has its place among them.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Job {
+    #[serde(with = "gradwire_core::wire")]
+    pub(super) given: Vec<(usize, Tensor)>,
+    pub(super) fetched: Vec<Fetched>,
+    pub(super) precision: Precision,
+    /// How many outputs the pipeline expects.
+    pub(super) outputs: usize,
+}
+
+/// What is taken from one earlier stage: which of its outputs, and for which places.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Fetched {
+    pub(super) from: RRef<Outputs>,
+    pub(super) indices: Vec<usize>,
+    pub(super) places: Vec<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Objective<L> {
+    pub(super) loss: L,
+    #[serde(with = "gradwire_core::wire")]
+    pub(super) targets: Vec<Tensor>,
+    /// That of the whole batch.
+    pub(super) count: f64,
+}
+
+/// Runs the model on the job's inputs, and then `finish` on its outputs.
+async fn forward<T: Send + 'static>(
+    call: &Call,
+    (model, job): (RRef<Model>, Job),
+    finish: impl FnOnce(Vec<Tensor>) -> candle_core::Result<T> + Send + 'static,
+) -> Result<T, Failure> {
+    let Job { given: mut inputs, fetched, precision, outputs: expected } = job;
+    let fetch = |it: &Fetched| it.from.call(FETCH, (it.indices.clone(), precision));
+    let arrived = join_all(Vec::from_iter(fetched.iter().map(fetch))).await?;
+    let places = fetched.into_iter().flat_map(|it| it.places);
+    for (place, (tensor, is_narrowed)) in zip(places, arrived.into_iter().flatten()) {
+        inputs.push((place, if is_narrowed { tensor.to_dtype(DType::F32)? } else { tensor }));
+    }
+    inputs.sort_by_key(|&(place, _)| place);
+    let inputs = Vec::from_iter(inputs.into_iter().map(|(_, tensor)| tensor));
+    let work = move |model: &Model| match model.forward_multi(&inputs)? {
+        outputs if outputs.len() == expected => finish(outputs),
+        outputs => candle_core::bail!(
+            "a stage gives {} tensors, and its pipeline names {expected}",
+            outputs.len()
+        ),
+    };
+    run(call, model.local().await?, work).await
+}
+
+/// Adds the gradients of a micro-batch's part of the `loss` to `context`, and gives its value.
+pub(super) async fn backward(context: &Context, loss: &Tensor) -> Result<f64> {
+    let value = loss.detach().to_dtype(DType::F64).and_then(|loss| loss.sum_all()?.to_scalar());
+    let value: f64 = value.map_err(error)?;
+    if !value.is_finite() {
+        let message = format!(
+            "the loss of a micro-batch is {value}, so it did not go backward. Either training has \
+             diverged, or a mean was taken over targets that are all padding, which a `Loss` avoids"
+        );
+        return Err(Error::new(ErrorKind::Failed, message));
+    }
+    // It is a constant if every stage is frozen.
+    if loss.track_op() {
+        context.backward(loss).await?;
+    }
+    Ok(value)
+}
+
+/// Lets the worker that `builder` makes be the last stage of a pipeline with a loss of your own.
+pub fn serve_loss<L: Loss>(builder: Builder) -> Builder {
+    builder.serve(learn::<L>(), |call, (model, (job, objective))| async move {
+        let Objective { loss, targets, count } = objective;
+        let context = Context::current(call.worker())
+            .ok_or_else(|| Error::new(ErrorKind::Stale, "the gradient context has closed"))?;
+        let finish = move |outputs: Vec<Tensor>| loss.sum(&outputs, &targets)? / count;
+        Ok(backward(&context, &forward(&call, (model, job), finish).await?).await?)
+    })
+}
+
+pub(crate) fn serve(builder: Builder) -> Builder {
+    let losses =
+        [serve_loss::<CrossEntropy>, serve_loss::<BinaryCrossEntropy>, serve_loss::<SquaredError>];
+    (losses.into_iter().fold(builder, |builder, serve| serve(builder)))
+        .serve(KEEP, |call, job| async move { forward(&call, job, |all| Ok(Outputs(all))).await })
+        .serve(RETURN, |call, job| async move { forward(&call, job, Ok).await })
+        .serve(FETCH, |_, (outputs, (indices, precision))| async move {
+            let Outputs(outputs) = &*outputs.local().await?;
+            let pick = |index: usize| {
+                let tensor =
+                    outputs.get(index).ok_or_else(|| invalid("there is no such output"))?;
+                let narrows = precision == Precision::Bf16 && tensor.dtype() == DType::F32;
+                Ok((if narrows { tensor.to_dtype(DType::BF16)? } else { tensor.clone() }, narrows))
+            };
+            indices.into_iter().map(pick).collect()
+        })
+}

@@ -1,0 +1,141 @@
+//! A model's folder: the user's own, or one that the hub's client fills.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::fs;
+use std::io::{IsTerminal, stderr};
+use std::path::{Component, Path, PathBuf};
+
+use gradwire::Failure;
+use gradwire::nn::Safetensors;
+use hf_hub::api::sync::ApiBuilder;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokenizers::Tokenizer;
+use tokenizers::models::bpe::BPE;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+
+use crate::gpt2::{self, Config, OUTPUT, TOKENS};
+use crate::{Result, text};
+
+const CONFIG: &str = "config.json";
+/// What else transformers may want beside the weights. No model has all of them.
+const COMPANIONS: [&str; 7] = [
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+];
+
+pub(crate) struct Folder(PathBuf);
+
+pub(crate) fn about(path: &Path, cause: impl Display) -> Failure {
+    format!("{}: {cause}", path.display()).into()
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&text::read(path)?).map_err(|cause| about(path, cause))
+}
+
+impl Folder {
+    pub(crate) fn find(model: &Path) -> Result<Self> {
+        if model.is_dir() {
+            return Ok(Self(model.into()));
+        }
+        let mut parts = model.components();
+        let is_name =
+            parts.clone().count() <= 2 && parts.all(|it| matches!(it, Component::Normal(_)));
+        let name = model.to_str().filter(|_| is_name && !model.exists());
+        let name = name.ok_or_else(|| about(model, "there is no such folder"))?;
+        download(name).map(Self).map_err(|cause| {
+            about(model, format!("it is no folder, and the hub does not give it: {cause}"))
+        })
+    }
+
+    pub(crate) fn config(&self) -> Result<Config> {
+        #[derive(Deserialize)]
+        struct Kind {
+            model_type: Option<String>,
+        }
+        let path = self.0.join(CONFIG);
+        match read_json::<Kind>(&path)?.model_type {
+            Some(other) if other != "gpt2" => {
+                Err(about(&path, format!("it is a {other:?} model, not GPT-2")))
+            }
+            _ => read_json(&path),
+        }
+    }
+
+    pub(crate) fn weights(&self, config: &Config) -> Result<Safetensors> {
+        let mut files = gpt2::with_layouts(Safetensors::new(&self.0));
+        let names = files.names()?;
+        // Of two tied weights, a file may have either.
+        if config.tie_word_embeddings && !names.iter().any(|name| name.ends_with("wte.weight")) {
+            files = files.rename(TOKENS, OUTPUT);
+        }
+        // Some were saved from the bare transformer.
+        if !names.iter().any(|name| name.starts_with("transformer.")) {
+            files = files.rename("transformer", "");
+        }
+        Ok(files)
+    }
+
+    pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
+        let [whole, vocabulary, merges] = [0, 1, 2].map(|index| self.0.join(COMPANIONS[index]));
+        if whole.exists() || !vocabulary.exists() {
+            let mut tokenizer: Tokenizer =
+                text::read(&whole)?.parse().map_err(|it| about(&whole, it))?;
+            tokenizer.with_padding(None).with_truncation(None).map_err(|it| about(&whole, it))?;
+            return Ok(tokenizer);
+        }
+        let lines = text::read(&merges)?;
+        let pairs = lines.lines().filter(|line| !line.starts_with("#version"));
+        let pairs =
+            pairs.filter_map(|line| line.split_once(' ')).map(|(a, b)| (a.into(), b.into()));
+        let vocabulary: tokenizers::models::bpe::Vocab = read_json(&vocabulary)?;
+        let model = BPE::builder().vocab_and_merges(vocabulary, pairs.collect()).build();
+        let mut tokenizer = Tokenizer::new(model.map_err(|cause| about(&merges, cause))?);
+        tokenizer.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
+        Ok(tokenizer)
+    }
+
+    /// Puts all but the weights into `export`, which may be this very folder.
+    pub(crate) fn copy_companions(&self, export: &Path) -> Result<()> {
+        let place = |folder: &Path| folder.canonicalize().map_err(|cause| about(folder, cause));
+        if place(export)? == place(&self.0)? {
+            return Ok(());
+        }
+        for name in COMPANIONS.into_iter().chain([CONFIG]).filter(|name| self.0.join(name).exists())
+        {
+            let to = export.join(name);
+            fs::write(&to, text::read(&self.0.join(name))?).map_err(|cause| about(&to, cause))?;
+        }
+        Ok(())
+    }
+}
+
+/// Fetches what the client's cache lacks, and gives the folder there.
+fn download(name: &str) -> Result<PathBuf> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let mut client = ApiBuilder::from_env().with_progress(stderr().is_terminal());
+    if let Ok(token) = std::env::var("HF_TOKEN") {
+        client = client.with_token(Some(token));
+    }
+    let model = client.build()?.model(name.into());
+    let config = model.get(CONFIG)?;
+    if let Err(cause) = model.get("model.safetensors") {
+        let index = model.get("model.safetensors.index.json").map_err(|_| cause)?;
+        for shard in BTreeSet::from_iter(read_json::<Index>(&index)?.weight_map.into_values()) {
+            model.get(&shard)?;
+        }
+    }
+    // One that is needed and does not come is reported when it is read.
+    COMPANIONS.into_iter().for_each(|name| drop(model.get(name)));
+    Ok(config.with_file_name(""))
+}

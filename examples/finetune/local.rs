@@ -1,0 +1,52 @@
+//! `--local`: the same model in one process, to compare with.
+
+use gradwire::candle_core::Tensor;
+use gradwire::checkpoint::Checkpoints;
+use gradwire::nn::{LoadReport, Model, Safetensors, ops};
+use gradwire::optim::LocalOptimizer;
+
+use crate::steps::{Job, Learner, NORM_LIMIT, Progress, decays};
+use crate::{Result, gpt2};
+
+pub(crate) struct Local {
+    model: Model,
+    optimizer: LocalOptimizer,
+}
+
+impl Local {
+    pub(crate) fn new(job: &Job) -> Result<Self> {
+        let (model, rules) = (gpt2::build(&job.parts[0])?, job.rules());
+        let (decaying, others): (Vec<_>, _) =
+            model.parameters().into_iter().partition(|weight| decays(weight.name()));
+        let optimizer = LocalOptimizer::new(decaying, rules.0)?.add_group(others, rules.1)?;
+        Ok(Self { model, optimizer: optimizer.clip_norm(NORM_LIMIT) })
+    }
+}
+
+impl Learner for Local {
+    async fn load_report(&self) -> Result<LoadReport> {
+        Ok(self.model.load_report().cloned().unwrap_or_default())
+    }
+
+    async fn step(&mut self, tokens: &Tensor, keys: &Tensor, next: &Tensor) -> Result<f64> {
+        let logits = self.model.forward_multi(&[tokens.clone(), keys.clone()])?.remove(0);
+        let loss = ops::cross_entropy(&logits, next, -100)?;
+        self.optimizer.backward(&loss)?;
+        let value = loss.to_scalar::<f32>()?.into();
+        drop((logits, loss));
+        self.optimizer.step_accumulated()?;
+        Ok(value)
+    }
+
+    async fn save(&self, to: &Checkpoints, progress: &Progress) -> Result<()> {
+        Ok(to.save_local([&self.optimizer], progress)?)
+    }
+
+    async fn load(&mut self, from: &Checkpoints) -> Result<Option<Progress>> {
+        Ok(from.load_local([&mut self.optimizer])?)
+    }
+
+    async fn export(&self, to: &Safetensors) -> Result<()> {
+        Ok(to.export_local([&self.model])?)
+    }
+}

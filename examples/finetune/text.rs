@@ -1,0 +1,59 @@
+//! The text, as tokens, dealt out in passages.
+
+use std::fs;
+use std::path::Path;
+
+use gradwire::candle_core::{Device, Tensor};
+use tokenizers::Tokenizer;
+
+use crate::Result;
+use crate::hub::about;
+
+/// Reads UTF-8, or what a byte-order mark says, with the line ends of Unix.
+pub(crate) fn read(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(|cause| about(path, cause))?;
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(about(path, format!("it is not {} text: save it as UTF-8", encoding.name())));
+    }
+    Ok(text.replace("\r\n", "\n"))
+}
+
+pub(crate) struct Text {
+    tokens: Vec<u32>,
+    length: usize,
+}
+
+impl Text {
+    /// It has at least one passage of `length`, and the token after that.
+    pub(crate) fn load(path: Option<&Path>, tokenizer: &Tokenizer, length: usize) -> Result<Self> {
+        let text = path.map_or_else(|| Ok(include_str!("../../LICENSE-APACHE").into()), read)?;
+        let encoded = tokenizer.encode_fast(text, false).map_err(|cause| cause.to_string())?;
+        let tokens = encoded.get_ids().to_vec();
+        if tokens.len() <= length {
+            let (has, needs) = (tokens.len(), length + 1);
+            let cause = format!(
+                "it is too short: it has {has} tokens, and --length {length} needs {needs}"
+            );
+            return Err(about(path.unwrap_or("the text".as_ref()), cause));
+        }
+        Ok(Self { tokens, length })
+    }
+
+    /// FNV-1a of the tokens, by which a checkpoint knows its text.
+    pub(crate) fn digest(&self) -> u64 {
+        let mix = |hash: u64, &token| (hash ^ u64::from(token)).wrapping_mul(0x100_0000_01b3);
+        self.tokens.iter().fold(0xcbf2_9ce4_8422_2325, mix)
+    }
+
+    /// The passages of a step, and the same one token on. They follow each other, and go round at the end.
+    pub(crate) fn batch(&self, step: usize, rows: usize) -> Result<(Tensor, Tensor)> {
+        let Self { tokens, length } = self;
+        let passages = |shift: usize| {
+            let start = move |row| (step * rows + row) * length % (tokens.len() - length) + shift;
+            let all = (0..rows).flat_map(move |row| &tokens[start(row)..][..*length]);
+            Tensor::from_iter(all.copied(), &Device::Cpu)?.reshape((rows, *length))
+        };
+        Ok((passages(0)?, passages(1)?))
+    }
+}
