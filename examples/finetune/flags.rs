@@ -57,7 +57,8 @@ pub(crate) struct Flags {
     /// The same weights, batches and masks in one process, with no calls.
     #[arg(long)]
     pub(crate) local: bool,
-    /// End with a line of JSON: first_loss, final_loss, losses and tokens_per_s.
+    /// End with a line of JSON: first_loss and final_loss on a sample of the text, each step's in losses,
+    /// and tokens_per_s.
     #[arg(long)]
     pub(crate) json: bool,
 }

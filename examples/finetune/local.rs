@@ -3,9 +3,11 @@
 use gradwire::candle_core::Tensor;
 use gradwire::checkpoint::Checkpoints;
 use gradwire::nn::{LoadReport, Model, Safetensors, ops};
+use gradwire::autograd::no_grad;
 use gradwire::optim::LocalOptimizer;
 
 use crate::steps::{Job, Learner, NORM_LIMIT, Progress, decays};
+use crate::text::Passages;
 use crate::{Result, gpt2};
 
 pub(crate) struct Local {
@@ -21,6 +23,11 @@ impl Local {
         let optimizer = LocalOptimizer::new(decaying, rules.0)?.add_group(others, rules.1)?;
         Ok(Self { model, optimizer: optimizer.clip_norm(NORM_LIMIT) })
     }
+
+    fn loss(&self, Passages { tokens, next }: &Passages, keys: &Tensor) -> Result<Tensor> {
+        let logits = self.model.forward_multi(&[tokens.clone(), keys.clone()])?.remove(0);
+        Ok(ops::cross_entropy(&logits, next, -100)?)
+    }
 }
 
 impl Learner for Local {
@@ -28,14 +35,20 @@ impl Learner for Local {
         Ok(self.model.load_report().cloned().unwrap_or_default())
     }
 
-    async fn step(&mut self, tokens: &Tensor, keys: &Tensor, next: &Tensor) -> Result<f64> {
-        let logits = self.model.forward_multi(&[tokens.clone(), keys.clone()])?.remove(0);
-        let loss = ops::cross_entropy(&logits, next, -100)?;
+    async fn step(&mut self, passages: &Passages, keys: &Tensor) -> Result<f64> {
+        let loss = self.loss(passages, keys)?;
         self.optimizer.backward(&loss)?;
         let value = loss.to_scalar::<f32>()?.into();
-        drop((logits, loss));
+        drop(loss);
         self.optimizer.step_accumulated()?;
         Ok(value)
+    }
+
+    async fn evaluate(&self, passages: &Passages, keys: &Tensor) -> Result<f64> {
+        self.model.set_training(false);
+        let loss = no_grad(async { self.loss(passages, keys) }).await?;
+        self.model.set_training(true);
+        Ok(loss.to_scalar::<f32>()?.into())
     }
 
     async fn save(&self, to: &Checkpoints, progress: &Progress) -> Result<()> {

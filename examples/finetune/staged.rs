@@ -9,6 +9,7 @@ use gradwire::{RemoteFn, Worker, WorkerExt};
 use crate::Result;
 use crate::gpt2::{Part, TOKENS};
 use crate::steps::{Job, Learner, NORM_LIMIT, Progress, decays};
+use crate::text::Passages;
 
 pub(crate) const BUILD: RemoteFn<Part, Model> = RemoteFn::opaque("build");
 
@@ -41,13 +42,17 @@ impl Staged {
     }
 }
 
+fn batch(Passages { tokens, next }: &Passages, keys: &Tensor) -> Batch {
+    Batch::new().input("tokens", tokens).input("keys", keys).target(next)
+}
+
 impl Learner for Staged {
     async fn load_report(&self) -> Result<LoadReport> {
         Ok(self.pipeline.load_report().await?)
     }
 
-    async fn step(&mut self, tokens: &Tensor, keys: &Tensor, next: &Tensor) -> Result<f64> {
-        let batch = Batch::new().input("tokens", tokens).input("keys", keys).target(next);
+    async fn step(&mut self, passages: &Passages, keys: &Tensor) -> Result<f64> {
+        let batch = batch(passages, keys);
         let step = self.worker.autograd(async |context| {
             let loss =
                 self.pipeline.backward_batch(&context, &batch, &CrossEntropy::default()).await?;
@@ -55,6 +60,13 @@ impl Learner for Staged {
             Ok(loss)
         });
         Ok(step.await?)
+    }
+
+    async fn evaluate(&self, passages: &Passages, keys: &Tensor) -> Result<f64> {
+        self.pipeline.set_training(false).await?;
+        let loss = self.pipeline.loss(&batch(passages, keys), &CrossEntropy::default()).await?;
+        self.pipeline.set_training(true).await?;
+        Ok(loss)
     }
 
     async fn save(&self, to: &Checkpoints, progress: &Progress) -> Result<()> {

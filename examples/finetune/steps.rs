@@ -13,7 +13,7 @@ use crate::Result;
 use crate::flags::Flags;
 use crate::gpt2::{self, Config, Part};
 use crate::hub::{Folder, about};
-use crate::text::Text;
+use crate::text::{Passages, Text};
 
 pub(crate) const NORM_LIMIT: f64 = 1.0;
 
@@ -27,7 +27,10 @@ pub(crate) trait Learner {
     async fn load_report(&self) -> Result<LoadReport>;
 
     /// Learns from one batch, and gives its loss.
-    async fn step(&mut self, tokens: &Tensor, keys: &Tensor, next: &Tensor) -> Result<f64>;
+    async fn step(&mut self, passages: &Passages, keys: &Tensor) -> Result<f64>;
+
+    /// The loss in evaluation mode, which leaves the keys unused.
+    async fn evaluate(&self, passages: &Passages, keys: &Tensor) -> Result<f64>;
 
     async fn save(&self, to: &Checkpoints, progress: &Progress) -> Result<()>;
 
@@ -41,6 +44,8 @@ pub(crate) trait Learner {
 pub(crate) struct Progress {
     /// What decides the batches and the masks.
     settings: String,
+    first_loss: f64,
+    /// That of each step's own batch.
     losses: Vec<f64>,
 }
 
@@ -96,9 +101,8 @@ impl Job {
         let (rows, steps) = (usize::from(flags.batch), flags.steps as usize);
         let (mut tokens, mut time) = (0, Duration::ZERO);
         for step in progress.losses.len()..steps {
-            let (start, (passages, next)) = (Instant::now(), text.batch(step, rows)?);
-            let keys = Dropout::keys(flags.seed, step as u64, rows)?;
-            let loss = learner.step(&passages, &keys, &next).await?;
+            let (start, keys) = (Instant::now(), Dropout::keys(flags.seed, step as u64, rows)?);
+            let loss = learner.step(&text.batch(step, rows)?, &keys).await?;
             progress.losses.push(loss);
             (tokens, time) = (tokens + rows * length, time + start.elapsed());
             let done = step + 1;
@@ -116,10 +120,11 @@ impl Job {
             self.folder.copy_companions(export)?;
             println!("exported to {}", export.display());
         }
-        let (losses, tokens_per_s) =
-            (progress.losses, tokens as f64 / time.as_secs_f64().max(1e-9));
-        let (first, last) = (losses[0], losses[losses.len() - 1]);
-        println!("loss {first:.6} at first, {last:.6} at last, {tokens_per_s:.0} tokens/s");
+        let Progress { first_loss: first, losses, .. } = progress;
+        let last = self.evaluate(&learner).await?;
+        let tokens_per_s = tokens as f64 / time.as_secs_f64().max(1e-9);
+        println!("a sample of the text had loss {first:.6}, and now has {last:.6}");
+        println!("{tokens_per_s:.0} tokens/s");
         if flags.json {
             let summary = serde_json::json!({
                 "first_loss": first, "final_loss": last, "losses": losses, "tokens_per_s": tokens_per_s,
@@ -127,6 +132,12 @@ impl Job {
             println!("{summary}");
         }
         Ok(())
+    }
+
+    /// Batches differ too much for their losses to show progress, so this is always of the same passages.
+    async fn evaluate(&self, learner: &impl Learner) -> Result<f64> {
+        let rows = self.flags.batch.into();
+        learner.evaluate(&self.text.sample(rows)?, &Dropout::keys(0, 0, rows)?).await
     }
 
     async fn resume(
@@ -142,7 +153,10 @@ impl Job {
             Some(checkpoints) => learner.load(checkpoints).await?,
             None => None,
         };
-        let Some(saved) = saved else { return Ok(Progress { settings, losses: Vec::new() }) };
+        let Some(saved) = saved else {
+            let first_loss = self.evaluate(learner).await?;
+            return Ok(Progress { settings, first_loss, losses: Vec::new() });
+        };
         if saved.settings != settings {
             return Err(format!(
                 "the checkpoint is of a run with {}, not {settings}",

@@ -19,6 +19,13 @@ pub(crate) fn read(path: &Path) -> Result<String> {
     Ok(text.replace("\r\n", "\n"))
 }
 
+/// A row for each passage.
+pub(crate) struct Passages {
+    pub(crate) tokens: Tensor,
+    /// The same, one token on.
+    pub(crate) next: Tensor,
+}
+
 pub(crate) struct Text {
     tokens: Vec<u32>,
     length: usize,
@@ -46,14 +53,26 @@ impl Text {
         self.tokens.iter().fold(0xcbf2_9ce4_8422_2325, mix)
     }
 
-    /// The passages of a step, and the same one token on. They follow each other, and go round at the end.
-    pub(crate) fn batch(&self, step: usize, rows: usize) -> Result<(Tensor, Tensor)> {
-        let Self { tokens, length } = self;
-        let passages = |shift: usize| {
-            let start = move |row| (step * rows + row) * length % (tokens.len() - length) + shift;
-            let all = (0..rows).flat_map(move |row| &tokens[start(row)..][..*length]);
-            Tensor::from_iter(all.copied(), &Device::Cpu)?.reshape((rows, *length))
+    /// The passages of a step follow each other, and go round at the end.
+    pub(crate) fn batch(&self, step: usize, rows: usize) -> Result<Passages> {
+        self.passages(rows, |row| (step * rows + row) * self.length % self.starts())
+    }
+
+    /// Passages from all over the text.
+    pub(crate) fn sample(&self, rows: usize) -> Result<Passages> {
+        self.passages(rows, |row| (2 * row + 1) * self.starts() / (2 * rows))
+    }
+
+    /// At how many tokens a passage can start.
+    fn starts(&self) -> usize {
+        self.tokens.len() - self.length
+    }
+
+    fn passages(&self, rows: usize, start: impl Fn(usize) -> usize) -> Result<Passages> {
+        let shifted = |shift: usize| {
+            let all = (0..rows).flat_map(|row| &self.tokens[start(row) + shift..][..self.length]);
+            Tensor::from_iter(all.copied(), &Device::Cpu)?.reshape((rows, self.length))
         };
-        Ok((passages(0)?, passages(1)?))
+        Ok(Passages { tokens: shifted(0)?, next: shifted(1)? })
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use super::Options;
-use super::plan::{Case, MLP, Program, System};
+use super::plan::{Case, GPT2, LAYER, MLP, Program, System};
 use super::results::{Sample, Series};
 use super::torch::Torch;
 use crate::python::{Environment, Profile};
@@ -23,11 +23,17 @@ const LEAST_ACCURACY: f64 = 0.8;
 pub(super) const KEEP_PAGES: [(&str, &str); 2] =
     [("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "4000000000")];
 
+/// Python's arguments for each program that it runs.
+const SCRIPTS: [(Program, &[&str]); 3] = [
+    (Program::DropIn, &["-m", "gradwire", "xtask/bench/torch_peer.py"]),
+    (Program::Torch, &["xtask/bench/torch_peer.py"]),
+    (Program::TorchModels, &["-B", "xtask/bench/torch_models"]),
+];
+
 pub(super) struct Launcher<'a> {
     options: &'a Options,
     binaries: PathBuf,
-    torch: Option<Torch>,
-    drop_in: Option<Torch>,
+    pythons: Vec<(Program, Torch)>,
 }
 
 impl<'a> Launcher<'a> {
@@ -41,6 +47,7 @@ impl<'a> Launcher<'a> {
         let setups = chosen.iter().flat_map(|(case, all)| all.iter().flat_map(|s| s.setups(case)));
         let programs = Vec::from_iter(setups.map(|setup| setup.program));
         let mut needed = Vec::from_iter(programs.iter().copied().filter_map(binary));
+        needed.extend(programs.contains(&Program::Gpt2).then_some("finetune"));
         needed.sort_unstable();
         needed.dedup();
 
@@ -55,34 +62,35 @@ impl<'a> Launcher<'a> {
             build.arg("--workspace").env("CARGO_TARGET_DIR", &target);
             shell::run(build.args(needed.iter().flat_map(|name| ["--bin", name])))?;
         }
-        let (mut torch, mut drop_in) = (None, None);
+        let mut pythons = Vec::new();
         if programs.iter().any(|&program| binary(program).is_none()) {
             let environment = Environment::shared(&options.interpreter)?;
             if programs.contains(&Program::DropIn) {
                 environment.install_package(Profile::Release)?;
-                drop_in = Some(Torch::start(&environment, &["-m", "gradwire"])?);
             }
-            if programs.contains(&Program::Torch) {
-                torch = Some(Torch::start(&environment, &[])?);
+            for (program, arguments) in SCRIPTS.into_iter().filter(|it| programs.contains(&it.0)) {
+                pythons.push((program, Torch::start(&environment, arguments)?));
             }
         }
-        Ok(Self { options, binaries: target.join("release"), torch, drop_in })
+        Ok(Self { options, binaries: target.join("release"), pythons })
     }
 
     pub(super) fn torch_version(&self) -> Option<&str> {
-        self.torch.as_ref().map(|torch| torch.version.as_str())
+        self.pythons.first().map(|(_, torch)| torch.version.as_str())
     }
 
     pub(super) fn launch(&mut self, series: &Series) -> Result<Sample> {
         let arguments = self.arguments(series);
         let line = match binary(series.setup.program) {
             None => {
-                let is_drop_in = series.setup.program == Program::DropIn;
-                let python = if is_drop_in { &mut self.drop_in } else { &mut self.torch };
-                python.as_mut().ok_or("torch was not started")?.launch(&arguments)?
+                let python = self.pythons.iter_mut().find(|it| it.0 == series.setup.program);
+                python.ok_or("torch was not started")?.1.launch(&arguments)?
             }
             Some(name) => {
                 let mut command = Command::new(self.binaries.join(name));
+                if series.case.has_one_compute_thread() {
+                    command.env("RAYON_NUM_THREADS", "1");
+                }
                 last_line_of(command.envs(KEEP_PAGES).args(arguments))?
             }
         };
@@ -100,6 +108,9 @@ impl<'a> Launcher<'a> {
         let (words, needs_data) = match series.setup.program {
             Program::Ours => (format!("{case} --backend {backend} --millis {millis}"), false),
             Program::Train => (format!("--backend {backend} --epochs 1 --json"), true),
+            Program::Layers => (format!("{} --millis {millis}", &case[LAYER.len()..]), false),
+            Program::Gpt2 => (case[GPT2.len()..].to_owned(), false),
+            Program::TorchModels => (format!("{case} --millis {millis}"), false),
             Program::Peers | Program::PeersOnMimalloc => {
                 (format!("{case} {system} --millis {millis}"), false)
             }
@@ -116,9 +127,11 @@ fn binary(program: Program) -> Option<&'static str> {
     match program {
         Program::Ours => Some("ours"),
         Program::Train => Some("train"),
+        Program::Layers => Some("layers"),
+        Program::Gpt2 => Some("gpt2"),
         Program::Peers => Some("peers"),
         Program::PeersOnMimalloc => Some("peers-mimalloc"),
-        Program::Torch | Program::DropIn => None,
+        Program::Torch | Program::TorchModels | Program::DropIn => None,
     }
 }
 

@@ -60,7 +60,7 @@ pub(crate) fn run(options: &Options) -> Result {
     let (mut results, mut failures) = (Results::default(), Vec::new());
     for (case, systems) in chosen {
         let started = Instant::now();
-        let launches = if case.needs_one_launch() { 1 } else { options.launches.into() };
+        let launches = options.launches.min(case.most_launches()).into();
         results.0.extend(measure(&mut launcher, case, &systems, launches, &mut failures));
         eprintln!("{}: measured in {:.0?}", case.name, started.elapsed());
     }

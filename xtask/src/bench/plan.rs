@@ -13,10 +13,13 @@ pub(super) enum System {
     GradwireShm,
     GradwireZmq,
     GradwireNng,
+    GradwireLocal,
     PythonTcp,
     PythonDefault,
     TorchTcp,
     TorchDefault,
+    TorchLocal,
+    Gloo,
     Tarpc,
     Tonic,
     FloorTcp,
@@ -36,7 +39,7 @@ impl System {
     }
 
     pub(super) fn is_ours(self) -> bool {
-        self.backend().is_some() || matches!(self, PythonTcp | PythonDefault)
+        self.backend().is_some() || matches!(self, GradwireLocal | PythonTcp | PythonDefault)
     }
 
     pub(super) fn is_floor(self) -> bool {
@@ -54,6 +57,12 @@ impl System {
             setups.map(|setup| Setup { program: Program::DropIn, ..setup }).collect()
         };
         match self {
+            GradwireLocal if case.name.starts_with(LAYER) => of(Program::Layers, &[("", "")]),
+            GradwireLocal => of(Program::Gpt2, &[("", "--local")]),
+            GradwireShm if case.name.starts_with(GPT2) => of(Program::Gpt2, &[("", "")]),
+            TorchLocal => of(Program::TorchModels, &[("", "--local")]),
+            Gloo => of(Program::TorchModels, &[("", "")]),
+            TorchDefault if case.name.starts_with(GPT2) => of(Program::TorchModels, &[("", "")]),
             PythonTcp => on_the_drop_in(TorchTcp),
             PythonDefault => on_the_drop_in(TorchDefault),
             TorchTcp if case.unit == Gigabytes => of(
@@ -112,9 +121,13 @@ pub(super) enum Program {
     Ours,
     /// The `train` example.
     Train,
+    Layers,
+    /// It watches the `finetune` example.
+    Gpt2,
     Peers,
     PeersOnMimalloc,
     Torch,
+    TorchModels,
     /// torch's script, under `python -m gradwire`.
     DropIn,
 }
@@ -165,7 +178,7 @@ pub(super) struct Case {
 impl Case {
     /// Whether other systems than gradwire run it.
     pub(super) fn is_compared(&self) -> bool {
-        self.systems.contains(&TorchTcp)
+        self.systems.iter().any(|system| !system.is_ours())
     }
 
     /// How many launches every set-up of a system gets, before only the best goes on.
@@ -174,13 +187,26 @@ impl Case {
         if takes_seconds { 1 } else { 2 }
     }
 
-    /// Memory does not depend on how a launch happens to be scheduled, and takes long to measure.
-    pub(super) fn needs_one_launch(&self) -> bool {
-        matches!(self.unit, Mebibytes | Gibibytes)
+    /// Memory does not depend on how a launch happens to be scheduled. It and GPT-2 take long to measure.
+    pub(super) fn most_launches(&self) -> u16 {
+        match self.unit {
+            Mebibytes | Gibibytes => 1,
+            _ if self.name.starts_with(GPT2) => 3,
+            _ => u16::MAX,
+        }
+    }
+
+    /// Whether each process computes on one thread, as torch's are told to.
+    pub(super) fn has_one_compute_thread(&self) -> bool {
+        [PIPELINE, LAYER, GPT2].iter().any(|start| self.name.starts_with(start))
     }
 }
 
 pub(super) const MLP: &str = "mlp";
+const PIPELINE: &str = "pipeline-1f1b";
+/// How the names of two families of cases begin.
+pub(super) const LAYER: &str = "layer-";
+pub(super) const GPT2: &str = "gpt2-";
 
 const ALL: &[System] = &[
     GradwireTcp,
@@ -198,6 +224,7 @@ const ALL: &[System] = &[
 ];
 const TENSOR_SYSTEMS: &[System] = ALL.split_at(8).0;
 const OURS: &[System] = &[GradwireTcp, GradwireShm];
+const LOCAL: &[System] = &[GradwireLocal, TorchLocal];
 
 const fn case(name: &'static str, unit: Unit, systems: &'static [System]) -> Case {
     Case { name, unit, systems }
@@ -214,6 +241,20 @@ pub(super) const CASES: &[Case] = &[
     case("optim", Micros, TENSOR_SYSTEMS),
     case(MLP, PerSecond, TENSOR_SYSTEMS),
     case("lifecycle-8", Millis, TENSOR_SYSTEMS),
+    case(PIPELINE, PerSecond, &[GradwireTcp, GradwireShm, Gloo]),
+    case("gpt2-step", Millis, &[GradwireShm, GradwireLocal, TorchDefault, TorchLocal]),
+    case("gpt2-memory", Mebibytes, &[GradwireShm, GradwireLocal]),
+    case("layer-linear", Millis, LOCAL),
+    case("layer-gelu", Millis, LOCAL),
+    case("layer-gelu-tanh", Millis, LOCAL),
+    case("layer-silu", Millis, LOCAL),
+    case("layer-softmax", Millis, LOCAL),
+    case("layer-norm", Millis, LOCAL),
+    case("layer-rms-norm", Millis, LOCAL),
+    case("layer-rotary", Millis, LOCAL),
+    case("layer-attention", Millis, LOCAL),
+    case("layer-dropout", Millis, LOCAL),
+    case("layer-cross-entropy", Millis, LOCAL),
     case("latency-no-polling", Micros, OURS),
     case("latency-multi-thread", Micros, OURS),
     case("latency-blocking", Micros, OURS),
@@ -262,6 +303,11 @@ pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
         ("latency", PythonTcp) => &[Beats(TorchTcp, 8.0)],
         ("echo-1m" | "autograd", PythonTcp) => &[Beats(TorchTcp, 2.0)],
         (MLP, PythonTcp) => &[Beats(TorchTcp, 1.5)],
+        (PIPELINE, GradwireShm) => &[Beats(Gloo, 1.2)],
+        ("gpt2-step", GradwireShm) => &[Beats(TorchDefault, 1.0)],
+        ("gpt2-step", GradwireLocal) => &[Beats(TorchLocal, 1.0)],
+        ("gpt2-memory", GradwireShm) => &[Beats(GradwireLocal, 1.25)],
+        (name, GradwireLocal) if name.starts_with(LAYER) => &[Beats(TorchLocal, 0.5)],
         ("idle-cpu", _) => &[AtMost(1.0)],
         ("idle-memory", _) => &[AtMost(20.0)],
         ("send-1g" | "receive-1g", _) => &[AtMost(1.1)],

@@ -15,11 +15,9 @@ pub(super) struct Torch {
 }
 
 impl Torch {
-    /// `options` are Python's own, and come before the script.
-    pub(super) fn start(environment: &Environment, options: &[&str]) -> Result<Self> {
+    pub(super) fn start(environment: &Environment, arguments: &[&str]) -> Result<Self> {
         let mut command = environment.workers("python");
-        command.args(options);
-        command.arg(shell::root().join("xtask/bench/torch_peer.py")).envs(KEEP_PAGES);
+        command.args(arguments).envs(KEEP_PAGES);
         command.env("TORCH_CPP_LOG_LEVEL", "ERROR").stdin(Stdio::piped()).stdout(Stdio::piped());
         let shown = shell::announce(&command);
         let mut python =
@@ -40,7 +38,7 @@ impl Torch {
 
     fn answer(&mut self) -> Result<String> {
         let answer = (&mut self.answers).lines().next();
-        Ok(answer.ok_or("torch_peer.py has ended")??)
+        Ok(answer.ok_or("torch's script has ended")??)
     }
 }
 

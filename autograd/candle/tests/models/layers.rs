@@ -104,7 +104,7 @@ fn what_does_not_fit_is_refused_by_name() -> Result<()> {
         (weights.insert("linear.bias", &varied(2, 0)?).map(drop), "exists already"),
         (weights.get(1, "a#b", zero).map(drop), "cannot name a weight"),
         (weights.get((usize::MAX, 2), "huge", zero).map(drop), "address space"),
-        (weights.to_dtype(DType::F16).get(1, "half", zero).map(drop), "not F32 or F64"),
+        (weights.to_dtype(DType::U8).get(1, "bytes", zero).map(drop), "not F32, F64, BF16 or F16"),
     ] {
         let failure = outcome.unwrap_err().to_string();
         assert!(failure.contains(cause), "{failure}");

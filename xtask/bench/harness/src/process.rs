@@ -29,7 +29,7 @@ impl Peer {
     }
 
     pub fn process(&self) -> Process {
-        Process(self.child.id())
+        Process::of(&self.child)
     }
 
     /// Sends a line to a peer whose input is piped.
@@ -60,6 +60,10 @@ pub struct Process(u32);
 impl Process {
     pub fn this() -> Self {
         Self(std::process::id())
+    }
+
+    pub fn of(child: &Child) -> Self {
+        Self(child.id())
     }
 
     /// The processor time of all its threads. `/proc` only counts it in hundredths of a second.

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use gradwire::{Address, Error, ErrorKind, Group, MeetingPoint, Runtime, Worker, async_trait};
 use harness::{Peer, Process, Sample, Stopwatch, machine_time};
 
-use crate::{Case, Options, functions};
+use crate::{Case, Options, functions, pipeline};
 
 /// The callee's rank.
 pub const PEER: u32 = 1;
@@ -37,7 +37,7 @@ impl Pair {
 
 /// Each worker gets one transport, so that no figure can come from a fallback.
 async fn join(options: &Options, rank: u32, meeting: impl MeetingPoint) -> Result<Worker> {
-    let builder = functions::serve(gradwire::worker(format!("w{rank}")));
+    let builder = pipeline::serve(functions::serve(gradwire::worker(format!("w{rank}"))));
     let mut builder = match options.backend {
         Backend::Tcp => builder.transport(gradwire::tcp::Tcp::new()),
         Backend::Shm => builder.transport(gradwire::shm::Shm::new()),

@@ -4,6 +4,7 @@ mod calls;
 mod footprint;
 mod functions;
 mod group;
+mod pipeline;
 mod scaling;
 mod training;
 
@@ -47,6 +48,8 @@ enum Case {
     Rref,
     Autograd,
     Optim,
+    #[value(name = "pipeline-1f1b")]
+    Pipeline,
     #[value(name = "lifecycle-8")]
     Lifecycle,
     LatencyNoPolling,
@@ -114,6 +117,7 @@ async fn measure(options: &Options) -> Result<Sample> {
         Case::Rref => calls::rref(pair).await,
         Case::Autograd => training::autograd(pair).await,
         Case::Optim => training::optim(pair).await,
+        Case::Pipeline => pipeline::steps(pair).await,
         Case::IdleCpu => footprint::idle_cpu(pair).await,
         Case::IdleMemory => footprint::idle_memory(&pair.worker, &peers).await,
         Case::AllToAll => footprint::all_to_all(&pair.worker, &peers).await,

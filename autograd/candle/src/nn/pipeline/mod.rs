@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 
 use candle_core::Tensor;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use gradwire_autograd_core::no_grad;
 use gradwire_core::{RRef, Result, join_all};
 
 pub use self::batch::Batch;
@@ -206,7 +207,7 @@ impl Pipeline {
             let loss = loss(&outputs, &targets).and_then(|mean| mean * share).map_err(error)?;
             stage::backward(context, &loss).await
         };
-        self.sum(context, pieces, pass).await
+        context.scope(self.sum(pieces, pass)).await
     }
 
     /// Adds the gradients of a batch's mean loss to `context`, and returns that loss.
@@ -233,8 +234,20 @@ impl Pipeline {
         micro_batches: &[Batch],
         loss: &impl Loss,
     ) -> Result<f64> {
-        let (context, mut count) = (context.borrow(), 0.0);
+        let context = context.borrow();
         context.check_open()?;
+        context.scope(self.score(micro_batches, loss)).await
+    }
+
+    /// A batch's mean loss, computed on the last stage and without gradients, as for validation.
+    ///
+    /// The stages stay in their [mode](Self::set_training). Dropping the future cancels its calls.
+    pub async fn loss(&self, batch: &Batch, loss: &impl Loss) -> Result<f64> {
+        no_grad(self.score(&self.cut(batch)?, loss)).await
+    }
+
+    async fn score(&self, micro_batches: &[Batch], loss: &impl Loss) -> Result<f64> {
+        let mut count = 0.0;
         for piece in micro_batches {
             wiring::check(&self.stages, piece)?;
             count += loss.count(&piece.targets).map_err(|cause| invalid(cause.to_string()))?;
@@ -247,15 +260,14 @@ impl Pipeline {
         let pass = |piece: Batch| async move {
             let (model, job) = wiring::start(&self.stages, &piece, self.precision)?;
             let objective = Objective { loss: loss.clone(), targets: piece.targets, count };
-            model.call(stage::learn(), (job, objective)).await
+            model.call(stage::score(), (job, objective)).await
         };
-        self.sum(context, micro_batches.iter().map(Batch::detach).collect(), pass).await
+        self.sum(micro_batches.iter().map(Batch::detach).collect(), pass).await
     }
 
     /// Runs a pass on each piece, and adds their losses up in the pieces' order.
     async fn sum<F: Future<Output = Result<f64>>>(
         &self,
-        context: &Context,
         pieces: Vec<Batch>,
         pass: impl Fn(Batch) -> F,
     ) -> Result<f64> {
@@ -263,9 +275,9 @@ impl Pipeline {
             let pass = pass(piece);
             async move { Ok((index, pass.await?)) }
         });
-        let all = passes.buffer_unordered(self.window()?).try_collect();
-        let losses: BTreeMap<usize, f64> = context.scope::<Result<_>>(all).await?;
-        Ok(losses.values().sum())
+        let all = passes.buffer_unordered(self.window()?);
+        let losses: Result<BTreeMap<usize, f64>> = all.try_collect().await;
+        Ok(losses?.values().sum())
     }
 
     async fn outputs(&self, piece: Batch) -> Result<Vec<Tensor>> {

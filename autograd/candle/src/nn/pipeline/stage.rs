@@ -3,6 +3,7 @@
 use std::iter::zip;
 
 use candle_core::{DType, Tensor};
+use gradwire_autograd_core::is_grad_enabled;
 use gradwire_core::{Builder, Call, Error, ErrorKind, Failure, RRef, RemoteFn, Result, join_all};
 use serde::{Deserialize, Serialize};
 
@@ -20,8 +21,8 @@ pub(super) const RETURN: Method<Model, Job, Vec<Tensor>> = RemoteFn::new("gradwi
 const FETCH: Method<Outputs, (Vec<usize>, Precision), Vec<(Tensor, bool)>> =
     RemoteFn::new("gradwire.stage.fetch");
 
-/// Goes forward and then backward, and gives the loss.
-pub(super) fn learn<L: Loss>() -> Method<Model, (Job, Objective<L>), f64> {
+/// Goes forward, and backward unless it is called in `no_grad`. It gives the loss.
+pub(super) fn score<L: Loss>() -> Method<Model, (Job, Objective<L>), f64> {
     RemoteFn::new(L::NAME)
 }
 
@@ -87,10 +88,13 @@ async fn forward<T: Send + 'static>(
     run(call, model.local().await?, work).await
 }
 
+fn value_of(loss: &Tensor) -> Result<f64> {
+    loss.detach().to_dtype(DType::F64).and_then(|loss| loss.sum_all()?.to_scalar()).map_err(error)
+}
+
 /// Adds the gradients of a micro-batch's part of the `loss` to `context`, and gives its value.
 pub(super) async fn backward(context: &Context, loss: &Tensor) -> Result<f64> {
-    let value = loss.detach().to_dtype(DType::F64).and_then(|loss| loss.sum_all()?.to_scalar());
-    let value: f64 = value.map_err(error)?;
+    let value = value_of(loss)?;
     if !value.is_finite() {
         let message = format!(
             "the loss of a micro-batch is {value}, so it did not go backward. Either training has \
@@ -107,12 +111,16 @@ pub(super) async fn backward(context: &Context, loss: &Tensor) -> Result<f64> {
 
 /// Lets the worker that `builder` makes be the last stage of a pipeline with a loss of your own.
 pub fn serve_loss<L: Loss>(builder: Builder) -> Builder {
-    builder.serve(learn::<L>(), |call, (model, (job, objective))| async move {
+    builder.serve(score::<L>(), |call, (model, (job, objective))| async move {
         let Objective { loss, targets, count } = objective;
+        let finish = move |outputs: Vec<Tensor>| loss.sum(&outputs, &targets)? / count;
+        let loss = forward(&call, (model, job), finish).await?;
+        if !is_grad_enabled() {
+            return Ok(value_of(&loss)?);
+        }
         let context = Context::current(call.worker())
             .ok_or_else(|| Error::new(ErrorKind::Stale, "the gradient context has closed"))?;
-        let finish = move |outputs: Vec<Tensor>| loss.sum(&outputs, &targets)? / count;
-        Ok(backward(&context, &forward(&call, (model, job), finish).await?).await?)
+        Ok(backward(&context, &loss).await?)
     })
 }
 
