@@ -12,7 +12,9 @@ use gradwire::candle::{Candle, Context, Gradient, Operator, Parameter};
 use gradwire::candle_core::Tensor;
 use gradwire::candle_nn::loss::mse;
 use gradwire::checkpoint::Checkpoints;
-use gradwire::nn::{Model, Pipeline, RemoteModule, Weight, Weights};
+use gradwire::nn::{
+    Batch, CrossEntropy, Model, Pipeline, RemoteModule, Safetensors, Weight, Weights,
+};
 use gradwire::optim::{DistributedOptimizer, LocalOptimizer, Sgd};
 use gradwire::trace::{Recorder, Trace};
 use gradwire::*;
@@ -27,6 +29,7 @@ const _: () = {
     handle::<(RRef<Model>, RemoteFn<(), Model>, SharedFuture<Tensor>, Snapshot, Recorder, Trace)>();
     handle::<(Context, Gradient, Operator, Parameter, Saved<Candle>, Sweep<Candle>)>();
     handle::<(RemoteModule, Pipeline, Weight, Weights, DistributedOptimizer, Checkpoints)>();
+    handle::<(Batch, CrossEntropy, Safetensors, nn::LoadReport, nn::Attention, nn::Dropout)>();
 };
 
 /// Every future can be awaited in a task.
@@ -47,17 +50,29 @@ fn _futures_are_send(worker: Worker, model: RRef<Model>, loss: RRef<Tensor>, x: 
 
         let pipeline = Pipeline::new([model.into()]);
         let weights = pipeline.parameters().await?;
-        let optimizer = DistributedOptimizer::new(worker, weights, Sgd::new(0.1)).await?;
+        let optimizer = DistributedOptimizer::new(worker, weights.clone(), Sgd::new(0.1)).await?;
+        let optimizer = optimizer.add_group(worker, weights, Sgd::new(0.1)).await?;
+        let (batch, files) = (Batch::new(), Safetensors::new(""));
+        pipeline.tie(&[""]).await?;
+        pipeline.load_report().await?;
+        pipeline.loss(&batch, &CrossEntropy::default()).await?;
+        autograd::no_grad(pipeline.forward_batch(&batch)).await?;
+        files.load(pipeline.modules()).await?;
+        files.export(worker, pipeline.modules()).await?;
         let step = worker.autograd(async |context| {
             context.backward(&pipeline.forward(&x).await?).await?;
             context.backward_from(&loss, Graph::Keep).await?;
             pipeline.backward(&context, &x, &x, mse).await?;
+            pipeline.backward_batch(&context, &batch, &CrossEntropy::default()).await?;
+            optimizer.accumulate(&context, 1.0).await?;
             optimizer.gradient_norm(&context).await?;
             Ok(optimizer.step(context).await?)
         });
         step.await?;
         checkpoints.save(worker, [&optimizer], &0).await?;
         checkpoints.load::<u32>(worker, [&optimizer]).await?;
+        worker.ask_to_stop(0).await?;
+        worker.serve_until_stopped().await?;
         worker.abandon(&Error::new(ErrorKind::Failed, "")).await;
         Ok(worker.shutdown_within(Duration::ZERO).await?)
     });

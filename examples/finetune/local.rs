@@ -1,9 +1,9 @@
 //! `--local`: the same model in one process, to compare with.
 
+use gradwire::autograd::no_grad;
 use gradwire::candle_core::Tensor;
 use gradwire::checkpoint::Checkpoints;
 use gradwire::nn::{LoadReport, Model, Safetensors, ops};
-use gradwire::autograd::no_grad;
 use gradwire::optim::LocalOptimizer;
 
 use crate::steps::{Job, Learner, NORM_LIMIT, Progress, decays};

@@ -1,8 +1,7 @@
 //! A small transformer that predicts the next byte, cut into three stages.
 
-use gradwire::candle_core::{D, DType, Device, Module, Result, Tensor};
-use gradwire::candle_nn::ops::softmax;
-use gradwire::nn::{Embedding, LayerNorm, Linear, Model, Weights};
+use gradwire::candle_core::{Device, Module, Result, Tensor};
+use gradwire::nn::{Attention, Embedding, LayerNorm, Linear, Model, Weights, ops};
 
 /// How many bytes the model sees at once.
 pub(crate) const CONTEXT: usize = 16;
@@ -40,19 +39,10 @@ fn attention(weights: &Weights) -> Result<impl Module + use<>> {
     let projection = |name| Linear::without_bias(&weights.pp(name), WIDTH, WIDTH);
     let (query, key, value) = (projection("query")?, projection("key")?, projection("value")?);
     let output = Linear::new(&weights.pp("output"), WIDTH, WIDTH)?;
-    // 0 where a byte may look, at itself and the past, and a very negative number elsewhere.
-    let mask = Tensor::tril2(CONTEXT, DType::F32, &Device::Cpu)?.affine(1e9, -1e9)?;
     Ok(move |x: &Tensor| {
         let normal = x.apply(&norm)?;
-        let heads = |projection: &Linear| {
-            let split = normal.apply(projection)?.reshape(((), CONTEXT, HEADS, WIDTH / HEADS))?;
-            split.transpose(1, 2)?.contiguous()
-        };
-        let scores =
-            (heads(&query)?.matmul(&heads(&key)?.t()?)? / ((WIDTH / HEADS) as f64).sqrt())?;
-        // Not `softmax_last_dim`, through which no gradient passes.
-        let mixed = softmax(&scores.broadcast_add(&mask)?, D::Minus1)?.matmul(&heads(&value)?)?;
-        x + mixed.transpose(1, 2)?.reshape(x.shape())?.apply(&output)?
+        let [query, key, value] = [&query, &key, &value].map(|layer| normal.apply(layer));
+        x + Attention::causal(HEADS).forward(&query?, &key?, &value?)?.apply(&output)?
     })
 }
 
@@ -60,5 +50,5 @@ fn feed_forward(weights: &Weights) -> Result<impl Module + use<>> {
     let norm = LayerNorm::new(&weights.pp("norm"), WIDTH, 1e-5)?;
     let up = Linear::new(&weights.pp("up"), WIDTH, 2 * WIDTH)?;
     let down = Linear::new(&weights.pp("down"), 2 * WIDTH, WIDTH)?;
-    Ok(move |x: &Tensor| x + x.apply(&norm)?.apply(&up)?.silu()?.apply(&down)?)
+    Ok(move |x: &Tensor| x + ops::silu(&x.apply(&norm)?.apply(&up)?)?.apply(&down)?)
 }

@@ -4,6 +4,7 @@ mod bench;
 mod compat;
 mod conformance;
 mod dist;
+mod finetune;
 mod language;
 mod launchers;
 mod mutants;
@@ -46,6 +47,8 @@ enum Task {
     Fuzz(sim::Fuzzing),
     /// Trains under torchrun, MPI and SLURM, and across network namespaces. Linux only.
     Launchers(launchers::Options),
+    /// Fine-tunes a real GPT-2 with the example, and compares that with transformers.
+    Finetune(finetune::Options),
     /// Packages every crate, the wheel and the sdist, and trains with them outside the checkout.
     Dist(dist::Options),
     /// Measures gradwire beside torch RPC, tarpc, tonic and bare sockets.
@@ -65,6 +68,7 @@ fn main() -> ExitCode {
         Task::Sim(seeds) => sim::simulate(&seeds),
         Task::Fuzz(fuzzing) => sim::fuzz(&fuzzing),
         Task::Launchers(options) => launchers::run(&options),
+        Task::Finetune(options) => finetune::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::Bench(options) => bench::run(&options),
     };

@@ -53,6 +53,7 @@ fn rust() -> Result<Tally> {
         tally.check(shell::run(shell::cargo().args(check)));
     }
     tally.check(smol_needs_no_tokio(&features));
+    tally.check(the_first_example_needs_no_hub());
 
     every_pair.matrix(&mut tally)?;
     Ok(tally)
@@ -77,6 +78,16 @@ fn smol_needs_no_tokio(features: &[String]) -> Result {
     let has = |name| tree.lines().any(|line| line.split(' ').next() == Some(name));
     if has("tokio") || !has("smol") {
         return Err("a build for smol alone must depend on smol, and not on tokio".into());
+    }
+    Ok(())
+}
+
+/// The README's first command builds the default features and every dev-dependency.
+fn the_first_example_needs_no_hub() -> Result {
+    let tree = output(&["tree", "-p", "gradwire", "--prefix=none"])?;
+    let has = |name| tree.lines().any(|line| line.split(' ').next() == Some(name));
+    if has("hf-hub") || has("ureq") || !has("mimalloc") {
+        return Err("only the feature `hub` may bring the hub's client into a build".into());
     }
     Ok(())
 }

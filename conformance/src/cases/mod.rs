@@ -27,6 +27,7 @@ mod probe;
 mod references;
 mod reinit;
 mod routes;
+mod serving;
 mod snapshots;
 mod stopping;
 mod strangers;
@@ -59,6 +60,7 @@ pub(crate) fn all() -> Vec<Case> {
         founding::cases(),
         collectives::cases(),
         stopping::cases(),
+        serving::cases(),
         sync::cases(),
         reinit::cases(),
         training::cases(),

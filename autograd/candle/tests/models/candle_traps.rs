@@ -1,4 +1,4 @@
-//! The operators that docs/training.md says to avoid, and their safe forms.
+//! The operators of candle's that docs/layers.md warns of, and safe forms of them.
 //!
 //! When one of these tests fails after an upgrade of candle, that operator has been mended: take it
 //! off the list there.
@@ -118,4 +118,28 @@ fn relu_has_a_gradient_of_one_at_zero() -> Result<()> {
     assert_eq!(gradient(x.relu()?)?, [0.0, 1.0, 1.0], "candle has mended this operator");
     assert_eq!(gradient(x.gt(0.0)?.where_cond(&x, &x.zeros_like()?)?)?, [0.0, 0.0, 1.0]);
     Ok(())
+}
+
+#[test]
+fn abs_has_a_gradient_of_one_at_zero() -> Result<()> {
+    let x = Var::new(&[-1f32, 0.0, 1.0], &Device::Cpu)?;
+    let gradient = |y: Tensor| flat(y.sum_all()?.backward()?.get(&x).expect("it has one"));
+    assert_eq!(gradient(x.abs()?)?, [-1.0, 1.0, 1.0], "candle has mended this operator");
+    assert_eq!(gradient((x.as_tensor() * x.sign()?)?)?, [-1.0, 0.0, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn max_gives_each_tied_element_the_whole_gradient() -> Result<()> {
+    let x = Var::new(&[2f32, 2.0], &Device::Cpu)?;
+    let gradient = |y: Tensor| flat(y.sum_all()?.backward()?.get(&x).expect("it has one"));
+    assert_eq!(gradient(x.max(0)?)?, [1.0, 1.0], "candle has mended this operator");
+    assert_eq!(gradient(x.gather(&x.argmax_keepdim(0)?, 0)?)?, [1.0, 0.0]);
+    Ok(())
+}
+
+#[test]
+fn unfold_has_the_wrong_gradient() -> Result<()> {
+    let safe = |x: &Tensor| Tensor::stack(&[x.narrow(0, 0, 2)?, x.narrow(0, 1, 2)?], 0);
+    check(&[3], |x| x.unfold(0, 2, 1), safe)
 }

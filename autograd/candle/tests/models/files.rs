@@ -74,7 +74,10 @@ fn what_is_missing_or_misshapen_is_named_and_changes_nothing() -> Outcome {
     let bias = || flat(live.parameters()[0].tensor());
     let before = bias()?;
     save(&stored()?[1..], &path)?;
-    assert_fails(pretrained(&rules(&path)), r#"missing are ["h.0.fc.weight"]; unused are ["h.0.mask"]"#);
+    assert_fails(
+        pretrained(&rules(&path)),
+        r#"missing are ["h.0.fc.weight"]; unused are ["h.0.mask"]"#,
+    );
     assert_fails(rules(&path).load_local([&live]), "missing are");
     let headless = pretrained(&rules(&path).allow_missing())?;
     assert_eq!(headless.load_report().ok_or("no report")?.missing, ["model.h.0.up.weight"]);

@@ -80,7 +80,8 @@ fn norms() -> Result<()> {
 fn cross_entropy_leaves_ignored_labels_out() -> Result<()> {
     let labels = Tensor::new(&[[36i64, -100], [0, 5]], &Device::Cpu)?;
     let formula = |x: &[Tensor]| {
-        let rows = x[0].flatten_to(1)?.index_select(&Tensor::new(&[0u32, 2, 3], &Device::Cpu)?, 0)?;
+        let rows =
+            x[0].flatten_to(1)?.index_select(&Tensor::new(&[0u32, 2, 3], &Device::Cpu)?, 0)?;
         candle_nn::loss::cross_entropy(&rows, &Tensor::new(&[36u32, 0, 5], &Device::Cpu)?)
     };
     check(&[&[2, 2, 37]], |x| ops::cross_entropy(&x[0], &labels, -100), formula)?;
@@ -142,7 +143,8 @@ fn plain_attention(x: &[Tensor], sees: impl Fn(usize, usize, usize) -> bool) -> 
     let places = (0..batch * queries * keys).map(|at| (at / keys / queries, at / keys, at % keys));
     let mask = places.map(|(row, query, key)| f64::from(sees(row, query % queries, key)).ln());
     let mask = Tensor::from_iter(mask, &Device::Cpu)?.reshape((batch, 1, queries, keys))?;
-    let scores = (heads_first(&x[0], 2)?.matmul(&key?.t()?)? / 2f64.sqrt())?.broadcast_add(&mask)?;
+    let scores =
+        (heads_first(&x[0], 2)?.matmul(&key?.t()?)? / 2f64.sqrt())?.broadcast_add(&mask)?;
     candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&value?)?.transpose(1, 2)?.flatten_from(2)
 }
 
@@ -196,7 +198,8 @@ fn dropout_goes_backward_with_the_same_mask() -> Result<()> {
     let (dropout, keys) = (Dropout::new(&Weights::seeded(0), 0.5)?, Dropout::keys(0, 0, 2)?);
     let x = variable((2, 4, 12), 0)?;
     check_gradients(&[&x], || dropout.forward(&x, &keys, true))?;
-    let attend = |training| Attention::causal(2).dropout(&dropout, &keys, training).forward_packed(&x);
+    let attend =
+        |training| Attention::causal(2).dropout(&dropout, &keys, training).forward_packed(&x);
     check_gradients(&[&x], || attend(true))?;
     assert_ne!(flat(&attend(true)?)?, flat(&attend(false)?)?);
     assert_close(&dropout.forward(&x, &keys, false)?, &x, 0.0);

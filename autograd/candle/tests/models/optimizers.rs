@@ -58,7 +58,8 @@ fn sparse_adam_leaves_other_rows_and_their_moments() -> Outcome {
         optimizer.step_accumulated()?;
     }
     // From torch.optim.SparseAdam.
-    let (values, expected) = (flat(table.weight().tensor())?, [SPARSE]);
+    let (values, expected) =
+        (flat(table.weight().tensor())?, [-0.19999994601096563, -0.18002410438362265, 0.0]);
     assert!(are_close(&values, &expected, 1e-12), "{values:?}");
     Ok(())
 }
@@ -73,7 +74,7 @@ fn steps_below_a_half_weights_last_digit_add_up_and_are_saved() -> Outcome {
             let weight = Weight::new("w", &vector(&[4.0]).to_dtype(dtype)?)?;
             let mut optimizer = LocalOptimizer::new([weight.clone()], Sgd::new(1.0 / 4096.0))?;
             checkpoints.load_local::<()>([&mut optimizer])?;
-            // They make a quarter of the last digit of bf16, and each an eighth of that of f16.
+            // Each is too small for f16, and all of them together for bf16.
             for _ in 0..16 {
                 optimizer.step(&weight.tensor().backward()?)?;
             }

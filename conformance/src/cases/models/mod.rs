@@ -3,10 +3,14 @@
 mod arithmetic;
 mod checkpoints;
 mod embeddings;
+mod inference;
 mod modules;
 mod optimizers;
 mod pipelines;
 mod team;
+mod tuning;
+mod tying;
+mod wiring;
 
 use crate::harness::{Case, family};
 
@@ -16,6 +20,10 @@ pub(super) fn cases() -> Vec<Case> {
         optimizers::cases(),
         modules::cases(),
         pipelines::cases(),
+        wiring::cases(),
+        tying::cases(),
+        inference::cases(),
+        tuning::cases(),
         embeddings::cases(),
         checkpoints::cases(),
     ];

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gradwire_autograd::candle::candle_core::{self, DType, Device, Tensor};
 use gradwire_autograd::candle::{self, WorkerExt};
-use gradwire_autograd::nn::{Linear, Model, Module, RemoteModule, Weight};
+use gradwire_autograd::nn::{Batch, Linear, Loss, Model, Module, Pipeline, RemoteModule, Weight};
 use gradwire_autograd::optim::{DistributedOptimizer, Rule};
 use gradwire_core::{Builder, RRef, RemoteFn, Result, Worker};
 use parking_lot::Mutex;
@@ -56,6 +56,40 @@ impl Team {
         Ok(Placed { module, weights })
     }
 
+    /// A plain pipeline of `models`, from the second worker on.
+    pub(super) async fn chain(&self, models: impl IntoIterator<Item = Model>) -> Outcome<Pipeline> {
+        let mut modules = Vec::new();
+        for (owner, model) in (1..).zip(models) {
+            modules.push(self.place(owner, model).await?.module);
+        }
+        Ok(Pipeline::new(modules))
+    }
+
+    /// The loss of `micro_batches`, and the elements of all the gradients that it gives.
+    pub(super) async fn learn(
+        &self,
+        pipeline: &Pipeline,
+        micro_batches: &[Batch],
+        loss: &impl Loss,
+    ) -> Result<(f64, Vec<f64>)> {
+        let pass = self.driver().autograd(async |context| {
+            let loss = pipeline.backward_micro_batches(&context, micro_batches, loss).await?;
+            let mut elements = Vec::new();
+            for module in pipeline.modules() {
+                for gradient in module.gradients(&context).await?.values() {
+                    elements.extend(flat(&gradient.to_dense()?));
+                }
+            }
+            Ok((loss, elements))
+        });
+        pass.await
+    }
+
+    /// How many bytes have come to the worker of that rank.
+    pub(super) fn bytes_received(&self, rank: usize) -> u64 {
+        self.workers[rank].snapshot().traffic.iter().map(|traffic| traffic.bytes_received).sum()
+    }
+
     pub(super) async fn optimizer(
         &self,
         models: &[&Placed],
@@ -94,6 +128,12 @@ pub(super) async fn references(models: &[&Placed]) -> Result<Vec<RRef<Weight>>> 
         references.extend(model.module.parameters().await?);
     }
     Ok(references)
+}
+
+/// The same elements as [`Team::learn`] gives, from candle's own backward pass.
+pub(super) fn gradients_alone(models: &[Model], loss: &Tensor) -> candle_core::Result<Vec<f64>> {
+    let (gradients, weights) = (loss.backward()?, models.iter().flat_map(Model::parameters));
+    Ok(weights.filter_map(|weight| gradients.get(weight.tensor()).map(flat)).flatten().collect())
 }
 
 /// Multiplies its input by one weight, element by element, with candle's own operator.

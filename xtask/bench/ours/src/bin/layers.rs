@@ -5,9 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use candle_core::{CpuStorage, CustomOp1, Device, Layout, Module, Shape, Tensor};
 use clap::{Parser, ValueEnum};
-use gradwire::nn::{
-    Attention, Dropout, LayerNorm, Linear, RmsNorm, Rotary, Weight, Weights, ops,
-};
+use gradwire::nn::{Attention, Dropout, LayerNorm, Linear, RmsNorm, Rotary, Weight, Weights, ops};
 use gradwire::optim::{LocalOptimizer, Sgd};
 use harness::{Process, Sample, Stopwatch};
 
