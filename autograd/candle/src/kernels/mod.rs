@@ -16,6 +16,8 @@ pub(crate) use self::reduce::{dot, log_sum_exp, softmax, sum_of};
 
 /// Work on fewer elements is not worth waking a thread.
 const FEWEST_ELEMENTS_A_TASK: usize = 1 << 16;
+/// So many fit in the first level of cache, with their inputs.
+const ELEMENTS_IN_CACHE: usize = 1 << 11;
 
 #[inline]
 pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
@@ -35,7 +37,7 @@ pub(crate) fn from_rows<F: Real>(
     width: usize,
     fill: impl Fn(usize, &mut [F]) + Sync,
 ) -> Vec<F> {
-    let (mut all, width) = (vec![F::zero(); length], width.max(1));
+    let width = width.max(1);
     let fill_from = |first: usize, rows: &mut [F]| {
         vectorized(
             #[inline(always)]
@@ -47,11 +49,16 @@ pub(crate) fn from_rows<F: Real>(
         );
     };
     if is_worth_threads(length) {
-        let rows = FEWEST_ELEMENTS_A_TASK.div_ceil(width);
+        let (mut all, rows) = (vec![F::zero(); length], FEWEST_ELEMENTS_A_TASK.div_ceil(width));
         let tasks = all.par_chunks_mut(rows * width).enumerate();
         tasks.for_each(|(task, part)| fill_from(task * rows, part));
-    } else {
-        fill_from(0, &mut all);
+        return all;
+    }
+    // Clearing all at once would be a pass of its own over memory.
+    let (mut all, block) = (Vec::with_capacity(length), ELEMENTS_IN_CACHE.next_multiple_of(width));
+    for start in (0..length).step_by(block) {
+        all.resize(length.min(start + block), F::zero());
+        fill_from(start / width, &mut all[start..]);
     }
     all
 }
@@ -64,10 +71,10 @@ pub(crate) fn zip_with<F: Real>(
 ) -> Vec<F> {
     from_rows(
         left.len(),
-        FEWEST_ELEMENTS_A_TASK,
+        ELEMENTS_IN_CACHE,
         #[inline(always)]
         |part, results| {
-            let start = part * FEWEST_ELEMENTS_A_TASK;
+            let start = part * ELEMENTS_IN_CACHE;
             for ((result, &x), &y) in results.iter_mut().zip(&left[start..]).zip(&right[start..]) {
                 *result = combine(x, y);
             }

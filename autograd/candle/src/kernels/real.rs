@@ -58,8 +58,10 @@ impl Real for f32 {
         let rounded = self * LOG2_E + ROUNDER;
         let n = rounded - ROUNDER;
         let r = self - n * LN_2.0 - n * LN_2.1;
-        let high = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
-        let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * high)));
+        // In pairs, which do not wait for each other.
+        let square = r * r;
+        let high = (1.0 / 24.0 + r * (1.0 / 120.0)) + square * (1.0 / 720.0 + r * (1.0 / 5040.0));
+        let series = 1.0 + (r + square * ((0.5 + r * (1.0 / 6.0)) + square * high));
         let power = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
         let result = if self < -87.0 { 0.0 } else { series * power };
         if self > 88.0 { f32::INFINITY } else { result }
@@ -68,10 +70,11 @@ impl Real for f32 {
     /// By formula 7.1.26 of Abramowitz and Stegun, whose error is below `f32`'s at 1.
     #[inline(always)]
     fn normal_cdf(self) -> Self {
-        let z = f32::abs(self) * FRAC_1_SQRT_2;
-        let t = 1.0 / (1.0 + 0.327_591_1 * z);
-        let high = 1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4);
-        let tail = 0.5 * t * (0.254_829_6 + t * (-0.284_496_72 + t * high)) * Real::exp(-z * z);
+        let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * f32::abs(self));
+        let high = 1.421_413_8 + t * -1.453_152_1 + t * t * 1.061_405_4;
+        let series = 0.254_829_6 + t * -0.284_496_72 + t * t * high;
+        // The density has the same factor, which a caller of both then computes once.
+        let tail = 0.5 * t * series * Real::exp(-0.5 * self * self);
         if self < 0.0 { tail } else { 1.0 - tail }
     }
 }

@@ -228,7 +228,7 @@ fn put_gradients(
 }
 
 /// Does `work` where the model's forward passes run.
-pub(super) async fn run<T: Send + 'static>(
+async fn run<T: Send + 'static>(
     call: &Call,
     model: Arc<Model>,
     work: impl FnOnce(&Model) -> candle_core::Result<T> + Send + 'static,

@@ -29,6 +29,8 @@ pub struct Model {
     load_report: Option<LoadReport>,
     training: AtomicBool,
     pub(super) blocking: bool,
+    /// Held by the micro-batch that is going forward.
+    pub(super) turn: Arc<async_lock::Mutex<()>>,
     recomputes: bool,
     is_lock_free: bool,
 }
@@ -89,6 +91,7 @@ impl Model {
             load_report,
             training: AtomicBool::new(true),
             blocking: false,
+            turn: Arc::default(),
             recomputes: false,
             is_lock_free: false,
         })

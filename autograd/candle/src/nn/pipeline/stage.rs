@@ -12,7 +12,6 @@ use crate::calls::Method;
 use crate::engine::Context;
 use crate::error::{error, invalid};
 use crate::nn::model::Model;
-use crate::nn::remote::run;
 
 /// Leaves the outputs with the stage, for later ones to fetch.
 pub(super) const KEEP: Method<Model, Job, Outputs> = RemoteFn::opaque("gradwire.stage.forward");
@@ -85,7 +84,15 @@ async fn forward<T: Send + 'static>(
             outputs.len()
         ),
     };
-    run(call, model.local().await?, work).await
+    // On the pool, so that the executor is free to hand finished outputs on. One at a time, so that the
+    // first is finished early, unless the module may wait for another micro-batch.
+    let model = model.local().await?;
+    let turn = if model.blocking { None } else { Some(model.turn.lock_arc().await) };
+    let job = move || {
+        let _turn = turn;
+        Ok(work(&model)?)
+    };
+    Ok(call.worker().spawn_blocking(job).await?)
 }
 
 fn value_of(loss: &Tensor) -> Result<f64> {
