@@ -38,7 +38,7 @@ pub(crate) fn is_storage_failure(cause: &io::Error) -> bool {
 
 /// Puts a file of `parts` in the place of any at `path`, and sees it onto the disk.
 pub(crate) fn write<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
-    write_with(path, |write| parts.into_iter().try_for_each(|part| write(part)))
+    write_with(path, |write| parts.into_iter().try_for_each(write))
 }
 
 /// The same for parts that `produce` hands over one at a time.

@@ -79,7 +79,10 @@ pub(super) fn serve_steps(builder: Builder) -> Builder {
                 .await
         })
         .serve(DISCARD, |call, (share, ())| async move {
-            let discard = |share: &Share, _| Ok(drop(share.take_accumulated()));
+            let discard = |share: &Share, _| {
+                share.take_accumulated();
+                Ok(())
+            };
             compute(&call, share.local().await?, Terms::new(), discard).await
         })
         .serve(DESCRIBE, |call, (share, ())| async move {

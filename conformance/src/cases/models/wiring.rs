@@ -154,10 +154,10 @@ async fn a_loss_of_your_own_runs_on_the_last_stage(rig: &Rig) -> Outcome {
     let (x, weights) = (matrix(5, 3, 0), matrix(5, 2, 1).abs()?);
     let sum = ((local[0].forward(&x)? - 0.25)?.abs()? * &weights)?.sum_all()?;
     let loss = (sum / weights.sum_all()?)?;
-    let batch = Batch::new().input("input", &x).target(&weights);
-    let (_, gradients) = team.learn(&pipeline, &[batch.clone()], &Distance(0.25)).await?;
+    let batch = [Batch::new().input("input", &x).target(&weights)];
+    let (_, gradients) = team.learn(&pipeline, &batch, &Distance(0.25)).await?;
     assert_close("the gradients", &gradients, &gradients_alone(&local, &loss)?, 1e-6);
-    let failure = team.learn(&pipeline, &[batch], &Distance(f64::NAN)).await.unwrap_err();
+    let failure = team.learn(&pipeline, &batch, &Distance(f64::NAN)).await.unwrap_err();
     assert!(failure.to_string().contains("the loss of a micro-batch is NaN"), "{failure}");
     Ok(())
 }

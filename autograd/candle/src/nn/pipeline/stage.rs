@@ -16,14 +16,16 @@ use crate::nn::model::Model;
 /// Leaves the outputs with the stage, for later ones to fetch.
 pub(super) const KEEP: Method<Model, Job, Outputs> = RemoteFn::opaque("gradwire.stage.forward");
 pub(super) const RETURN: Method<Model, Job, Vec<Tensor>> = RemoteFn::new("gradwire.stage.outputs");
-/// Gives each tensor with whether it has been narrowed.
-const FETCH: Method<Outputs, (Vec<usize>, Precision), Vec<(Tensor, bool)>> =
+const FETCH: Method<Outputs, (Vec<usize>, Precision), Vec<Sent>> =
     RemoteFn::new("gradwire.stage.fetch");
 
 /// Goes forward, and backward unless it is called in `no_grad`. It gives the loss.
 pub(super) fn score<L: Loss>() -> Method<Model, (Job, Objective<L>), f64> {
     RemoteFn::new(L::NAME)
 }
+
+/// A tensor, and whether it has been narrowed for the wire.
+type Sent = (Tensor, bool);
 
 pub(super) struct Outputs(Vec<Tensor>);
 
