@@ -162,11 +162,20 @@ fn bad_input_is_named() {
         let message = desk.failure(&[flag]);
         assert!(message.contains(cause), "{flag}: {message}");
     }
-    fs::write(desk.path("tiny/config.json"), r#"{"n_layer": 3, "vocab_size": 256, "n_embd": 8}"#)
-        .unwrap();
-    assert!(desk.failure(&["--length=8"]).contains("`transformer.wpe.weight` is F32 [16, 8]"));
-    fs::write(desk.path("tiny/config.json"), r#"{"model_type": "bert"}"#).unwrap();
-    assert!(desk.failure(&[]).contains(r#"a "bert" model"#));
+    let sizes = r#""vocab_size": 256, "n_embd": 8, "n_head": 2"#;
+    let configs = [
+        (format!(r#"{{{sizes}, "n_layer": 2}}"#), "`transformer.wpe.weight` is F32 [16, 8]"),
+        (
+            format!(r#"{{{sizes}, "n_layer": 3, "n_positions": 16}}"#),
+            "missing are [\"transformer.h.2.",
+        ),
+        (r#"{"model_type": "bert"}"#.to_owned(), r#"a "bert" model"#),
+    ];
+    for (config, cause) in configs {
+        fs::write(desk.path("tiny/config.json"), config).unwrap();
+        let message = desk.failure(&["--length=8"]);
+        assert!(message.contains(cause), "{message}");
+    }
 }
 
 /// Serves `folder` as the model `ours/tiny`, as the hub does, and gives the address.

@@ -139,7 +139,12 @@ fn max_gives_each_tied_element_the_whole_gradient() -> Result<()> {
 }
 
 #[test]
-fn unfold_has_the_wrong_gradient() -> Result<()> {
+fn unfold_fails_in_backward() -> Result<()> {
     let safe = |x: &Tensor| Tensor::stack(&[x.narrow(0, 0, 2)?, x.narrow(0, 1, 2)?], 0);
-    check(&[3], |x| x.unfold(0, 2, 1), safe)
+    let x = varied(3, 0)?;
+    assert_eq!(flat(&x.unfold(0, 2, 1)?)?, flat(&safe(&x)?)?);
+    assert!(gradient_is_right(&x, &safe)?);
+    let trap = gradient_is_right(&x, &|x| x.unfold(0, 2, 1));
+    assert!(trap.is_err(), "candle has mended this operator");
+    Ok(())
 }

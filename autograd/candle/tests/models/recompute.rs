@@ -51,6 +51,6 @@ fn a_pass_that_cannot_be_repeated_is_an_error() -> Result<()> {
     let (early, late) = (model.forward(&x)?, model.forward(&x)?);
     let mut optimizer = LocalOptimizer::new(model.parameters(), Sgd::new(0.1)).unwrap();
     optimizer.step(&late.backward()?).unwrap();
-    assert_fails(early.backward(), "`line.bias` was updated");
+    assert_fails(early.backward(), "keep its weights");
     Ok(())
 }

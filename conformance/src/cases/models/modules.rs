@@ -21,6 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(handles_on_other_workers_drive_the_same_module, "OPT-9"),
         case!(shipped_layers_give_the_gradients_of_the_weights_they_saw, "OPT-10"),
         case!(other_modules_refuse_unless_they_are_lock_free, "OPT-10"),
+        case!(a_module_that_recomputes_refuses_too, "OPT-10").once(),
     ]
 }
 
@@ -250,5 +251,12 @@ async fn other_modules_refuse_unless_they_are_lock_free(rig: &Rig) -> Outcome {
     let refused = interrupted(rig, model()?, &x).await?;
     fails_with(refused, ErrorKind::Stale, &["updated in place", "lock-free"]);
     assert_eq!(interrupted(rig, model()?.lock_free(), &x).await??.len(), 6 + 2 + 6);
+    Ok(())
+}
+
+async fn a_module_that_recomputes_refuses_too(rig: &Rig) -> Outcome {
+    let (model, x) = (dense("line", 3, 2)?.recompute(), Var::from_tensor(&matrix(2, 3, 0))?);
+    let refused = interrupted(rig, model, &x).await?.unwrap_err().to_string();
+    assert!(refused.contains("was updated before its forward pass"), "{refused}");
     Ok(())
 }

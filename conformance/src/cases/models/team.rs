@@ -86,6 +86,13 @@ impl Team {
     }
 
     /// How many bytes have come to the worker of that rank.
+    /// In the calls of all workers so far.
+    pub(super) fn bytes_moved(&self) -> u64 {
+        let traffic = self.workers.iter().flat_map(|worker| worker.snapshot().traffic);
+        traffic.map(|traffic| traffic.bytes_sent + traffic.bytes_received).sum()
+    }
+
+    /// In the replies to one worker's calls.
     pub(super) fn bytes_received(&self, rank: usize) -> u64 {
         self.workers[rank].snapshot().traffic.iter().map(|traffic| traffic.bytes_received).sum()
     }

@@ -183,11 +183,12 @@ async fn bf16_on_the_wire_halves_the_traffic(rig: &Rig) -> Outcome {
     let full = team.chain([dense("up", 2, 1024)?, dense("down", 1024, 1)?]).await?;
     let batch = [Batch::new().input("input", &matrix(64, 2, 0)).target(&matrix(64, 1, 1))];
     let (_, rounded) = team.learn(&full.clone().bf16_on_the_wire(), &batch, &SquaredError).await?;
-    for rank in [1, 2] {
-        let bytes = team.bytes_received(rank);
-        assert!((BYTES / 2..BYTES * 6 / 10).contains(&bytes), "{bytes} bytes came to {rank}");
-    }
+    let halved = team.bytes_moved();
     let (_, exact) = team.learn(&full, &batch, &SquaredError).await?;
+    // The activations go one way, and their gradients the other.
+    let whole = team.bytes_moved() - halved;
+    assert!((BYTES..BYTES * 12 / 10).contains(&halved), "{halved} bytes have moved");
+    assert!(whole >= 2 * BYTES, "{whole} bytes have moved");
     assert_close("the gradients", &rounded, &exact, 0.01);
     assert_ne!(rounded, exact);
     Ok(())

@@ -29,6 +29,12 @@ impl GroupState {
                            a fixed group stops when all its members shut down";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
+        // A call to itself could be cut short by the stop that it asks for.
+        if *member == self.info {
+            self.tasks.check_running()?;
+            self.asked_to_stop.set(());
+            return Ok(());
+        }
         match self.calls.deliver(member, STOP, ()).await {
             // It may be quicker to go than to answer.
             Err(error) if matches!(error.kind(), ErrorKind::Connection | ErrorKind::NotRunning) => {
