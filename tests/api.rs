@@ -56,7 +56,7 @@ fn _futures_are_send(worker: Worker, model: RRef<Model>, loss: RRef<Tensor>, x: 
         pipeline.tie(&[""]).await?;
         pipeline.load_report().await?;
         pipeline.loss(&batch, &CrossEntropy::default()).await?;
-        autograd::no_grad(pipeline.forward_batch(&batch)).await?;
+        autograd::no_grad(|| pipeline.forward_batch(&batch)).await?;
         files.load(pipeline.modules()).await?;
         files.export(worker, pipeline.modules()).await?;
         let step = worker.autograd(async |context| {

@@ -98,19 +98,22 @@ fn every_split_gives_the_losses_of_one_process() {
 fn killed_and_started_again_it_ends_as_an_unbroken_run_does() {
     let desk = Desk::new();
     // The sum of two gradients does not depend on which comes first.
-    let flags = ["--micro-batches=2", "--save-every=1", "--checkpoint=saved", "--steps=30"];
+    let flags = ["--micro-batches=2", "--save-every=1", "--checkpoint=saved"];
     for _ in 0..2 {
-        let mut run = Running::start(desk.command(&flags[..3]).arg("--steps=29"));
-        run.wait_for("");
+        let mut run = Running::start(desk.command(&flags).arg("--steps=100000"));
         run.wait_for("step");
         kill_process_group(run.pid(), Signal::KILL).unwrap();
         run.finish();
     }
-    let mut resumed = Running::start(&mut desk.command(&flags));
-    resumed.wait_for("resuming after step");
-    assert!(resumed.finish().status.success());
-    assert_eq!(desk.losses(&flags), desk.losses(&[flags[0], flags[3]]));
-    assert!(desk.failure(&[flags[2], "--seed=9"]).contains("a run with --seed 0"));
+    // This takes no step, and tells how far those two came.
+    let saved = desk.losses(&[flags[2], "--steps=1"]).losses.len();
+    assert!(saved >= 2, "{saved} steps were saved");
+    let steps = format!("--steps={}", saved + 5);
+    assert_eq!(desk.losses(&[flags[0], flags[2], &steps]), desk.losses(&[flags[0], &steps]));
+    tiny_gpt2::write(&desk.path("twin"));
+    for other in ["--seed=9", "--model=twin", "--dropout=0"] {
+        assert!(desk.failure(&[flags[2], other]).contains("a run with --seed 0 --model tiny"));
+    }
 }
 
 #[test]
@@ -126,6 +129,30 @@ fn an_export_is_a_model_that_has_learnt() {
         );
         fs::remove_dir_all(desk.path("out")).unwrap();
     }
+}
+
+#[test]
+fn an_export_says_its_own_type_and_keeps_no_other_tokenizer() {
+    let desk = Desk::new();
+    let config = fs::read_to_string(desk.path("tiny/config.json")).unwrap();
+    fs::write(desk.path("tiny/config.json"), config.replace('{', r#"{"dtype":"bfloat16","#))
+        .unwrap();
+    fs::create_dir(desk.path("out")).unwrap();
+    fs::write(desk.path("out/tokenizer.json"), "{}").unwrap();
+    for export in ["out", "tiny"] {
+        desk.losses(&["--local", "--steps=1", &format!("--export={export}")]);
+        let config = fs::read_to_string(desk.path(export).join("config.json")).unwrap();
+        assert!(config.contains(r#""dtype": "float32""#), "{config}");
+        assert!(!desk.path(export).join("tokenizer.json").exists());
+    }
+}
+
+#[test]
+fn an_added_token_is_one_token() {
+    let desk = Desk::new();
+    fs::write(desk.path("tiny/added_tokens.json"), r#"{"<sea>": 256}"#).unwrap();
+    fs::write(desk.path("sea.txt"), "A <sea>.").unwrap();
+    assert!(desk.failure(&[]).contains("it has 4 tokens"));
 }
 
 #[test]
@@ -213,6 +240,9 @@ fn a_model_comes_from_the_hub_by_its_name() {
         command
     };
     assert_eq!(losses(&mut named("--model=ours/tiny")), losses(&mut named("--model=tiny")));
+    fs::remove_dir_all(desk.path("cache")).unwrap();
+    fs::remove_file(desk.path("tiny/model.safetensors")).unwrap();
+    assert!(failure(&mut named("--model=ours/tiny")).contains("no weights in safetensors"));
     let message = failure(&mut named("--model=ours/absent"));
     assert!(
         message.contains("ours/absent: it is no folder") && message.contains("404"),

@@ -11,22 +11,23 @@ use gradwire::nn::Safetensors;
 use hf_hub::api::sync::ApiBuilder;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokenizers::Tokenizer;
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::{AddedToken, Tokenizer};
 
 use crate::gpt2::{self, Config, OUTPUT, TOKENS};
 use crate::{Result, text};
 
 const CONFIG: &str = "config.json";
+const END_OF_TEXT: &str = "<|endoftext|>";
 /// What else transformers may want beside the weights. No model has all of them.
 const COMPANIONS: [&str; 7] = [
     "tokenizer.json",
     "vocab.json",
     "merges.txt",
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
     "generation_config.json",
 ];
 
@@ -40,6 +41,12 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&text::read(path)?).map_err(|cause| about(path, cause))
 }
 
+/// It replaces the file whole, and so leaves alone what a link there points to, as in the hub's cache.
+fn write(path: &Path, text: &str) -> Result<()> {
+    let draft = path.with_extension("partial");
+    fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)).map_err(|it| about(path, it))
+}
+
 impl Folder {
     pub(crate) fn find(model: &Path) -> Result<Self> {
         if model.is_dir() {
@@ -50,9 +57,7 @@ impl Folder {
             parts.clone().count() <= 2 && parts.all(|it| matches!(it, Component::Normal(_)));
         let name = model.to_str().filter(|_| is_name && !model.exists());
         let name = name.ok_or_else(|| about(model, "there is no such folder"))?;
-        download(name).map(Self).map_err(|cause| {
-            about(model, format!("it is no folder, and the hub does not give it: {cause}"))
-        })
+        download(name).map(Self).map_err(|cause| about(model, cause))
     }
 
     pub(crate) fn config(&self) -> Result<Config> {
@@ -84,7 +89,7 @@ impl Folder {
     }
 
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
-        let [whole, vocabulary, merges] = [0, 1, 2].map(|index| self.0.join(COMPANIONS[index]));
+        let [whole, vocabulary, merges, added, ..] = COMPANIONS.map(|name| self.0.join(name));
         if whole.exists() || !vocabulary.exists() {
             let mut tokenizer: Tokenizer =
                 text::read(&whole)?.parse().map_err(|it| about(&whole, it))?;
@@ -99,21 +104,33 @@ impl Folder {
         let model = BPE::builder().vocab_and_merges(vocabulary, pairs.collect()).build();
         let mut tokenizer = Tokenizer::new(model.map_err(|cause| about(&merges, cause))?);
         tokenizer.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
+        // They are numbered as they are added, unless the vocabulary has them.
+        let added: BTreeMap<String, u32> =
+            if added.exists() { read_json(&added)? } else { BTreeMap::new() };
+        let mut added = BTreeMap::from_iter(added.into_iter().map(|(token, id)| (id, token)));
+        added.extend(tokenizer.token_to_id(END_OF_TEXT).map(|id| (id, END_OF_TEXT.to_owned())));
+        let added = added.into_values().map(|token| AddedToken::from(token, true));
+        tokenizer.add_special_tokens(added).map_err(|cause| about(&self.0, cause))?;
         Ok(tokenizer)
     }
 
     /// Puts all but the weights into `export`, which may be this very folder.
     pub(crate) fn copy_companions(&self, export: &Path) -> Result<()> {
-        let place = |folder: &Path| folder.canonicalize().map_err(|cause| about(folder, cause));
-        if place(export)? == place(&self.0)? {
-            return Ok(());
+        for name in COMPANIONS {
+            let (from, to) = (self.0.join(name), export.join(name));
+            if from.exists() {
+                write(&to, &text::read(&from)?)?;
+            } else if to.exists() {
+                // It is of an earlier export, and would be taken for this model's.
+                fs::remove_file(&to).map_err(|cause| about(&to, cause))?;
+            }
         }
-        for name in COMPANIONS.into_iter().chain([CONFIG]).filter(|name| self.0.join(name).exists())
-        {
-            let to = export.join(name);
-            fs::write(&to, text::read(&self.0.join(name))?).map_err(|cause| about(&to, cause))?;
+        // transformers would round the weights to the original's type.
+        let mut config: serde_json::Map<_, _> = read_json(&self.0.join(CONFIG))?;
+        for key in ["dtype", "torch_dtype"] {
+            config.entry(key).and_modify(|dtype| *dtype = "float32".into());
         }
-        Ok(())
+        write(&export.join(CONFIG), &serde_json::to_string_pretty(&config)?)
     }
 }
 
@@ -128,14 +145,18 @@ fn download(name: &str) -> Result<PathBuf> {
         client = client.with_token(Some(token));
     }
     let model = client.build()?.model(name.into());
-    let config = model.get(CONFIG)?;
+    let unknown = |cause| format!("it is no folder, and the hub does not give it: {cause}");
+    model.get(CONFIG).map_err(unknown)?;
     if let Err(cause) = model.get("model.safetensors") {
-        let index = model.get("model.safetensors.index.json").map_err(|_| cause)?;
+        let index = model.get("model.safetensors.index.json").map_err(|_| {
+            format!("the hub gives no weights in safetensors, which transformers' `save_pretrained` makes: {cause}")
+        })?;
         for shard in BTreeSet::from_iter(read_json::<Index>(&index)?.weight_map.into_values()) {
             model.get(&shard)?;
         }
     }
     // One that is needed and does not come is reported when it is read.
     COMPANIONS.into_iter().for_each(|name| drop(model.get(name)));
-    Ok(config.with_file_name(""))
+    // Asked again, since fetching the others may have moved the cache on to a later commit.
+    Ok(model.get(CONFIG)?.with_file_name(""))
 }

@@ -1,6 +1,6 @@
 //! `--local`: the same model in one process, to compare with.
 
-use gradwire::autograd::no_grad;
+use gradwire::autograd::with_grad_enabled;
 use gradwire::candle_core::Tensor;
 use gradwire::checkpoint::Checkpoints;
 use gradwire::nn::{LoadReport, Model, Safetensors, ops};
@@ -46,7 +46,7 @@ impl Learner for Local {
 
     async fn evaluate(&self, passages: &Passages, keys: &Tensor) -> Result<f64> {
         self.model.set_training(false);
-        let loss = no_grad(async { self.loss(passages, keys) }).await?;
+        let loss = with_grad_enabled(false, || self.loss(passages, keys))?;
         self.model.set_training(true);
         Ok(loss.to_scalar::<f32>()?.into())
     }

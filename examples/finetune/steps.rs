@@ -145,10 +145,12 @@ impl Job {
         learner: &mut impl Learner,
         from: Option<&Checkpoints>,
     ) -> Result<Progress> {
-        let (Flags { seed, batch, .. }, length, text) =
-            (&self.flags, self.length, self.text.digest());
-        let settings =
-            format!("--seed {seed} --batch {batch} --length {length} and the text {text:016x}");
+        let (Flags { model, seed, batch, dropout, .. }, length) = (&self.flags, self.length);
+        let (model, text) = (model.components().as_path().display(), self.text.digest());
+        let dropout = dropout.map(|rate| format!(" --dropout {rate}")).unwrap_or_default();
+        let settings = format!(
+            "--seed {seed} --model {model} --batch {batch} --length {length}{dropout} and the text {text:016x}"
+        );
         let saved = match from {
             Some(checkpoints) => learner.load(checkpoints).await?,
             None => None,

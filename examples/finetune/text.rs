@@ -1,7 +1,7 @@
 //! The text, as tokens, dealt out in passages.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, mem};
 
 use gradwire::candle_core::{Device, Tensor};
 use tokenizers::Tokenizer;
@@ -17,6 +17,17 @@ pub(crate) fn read(path: &Path) -> Result<String> {
         return Err(about(path, format!("it is not {} text: save it as UTF-8", encoding.name())));
     }
     Ok(text.replace("\r\n", "\n"))
+}
+
+/// Cuts where a word ends, which no token of GPT-2's spans. A tokenizer needs many times its input's memory.
+fn pieces(text: &str) -> impl Iterator<Item = &str> {
+    const BYTES: usize = 4096;
+    let (mut start, mut in_word) = (0, false);
+    text.char_indices().chain([(text.len(), ' ')]).filter_map(move |(at, letter)| {
+        let ends_word = mem::replace(&mut in_word, !letter.is_whitespace()) && !in_word;
+        let is_cut = at == text.len() || ends_word && at - start >= BYTES;
+        is_cut.then(|| &text[mem::replace(&mut start, at)..at])
+    })
 }
 
 /// A row for each passage.
@@ -35,8 +46,11 @@ impl Text {
     /// It has at least one passage of `length`, and the token after that.
     pub(crate) fn load(path: Option<&Path>, tokenizer: &Tokenizer, length: usize) -> Result<Self> {
         let text = path.map_or_else(|| Ok(include_str!("../../LICENSE-APACHE").into()), read)?;
-        let encoded = tokenizer.encode_fast(text, false).map_err(|cause| cause.to_string())?;
-        let tokens = encoded.get_ids().to_vec();
+        let mut tokens = Vec::new();
+        for piece in pieces(&text) {
+            let encoded = tokenizer.encode_fast(piece, false).map_err(|cause| cause.to_string())?;
+            tokens.extend(encoded.get_ids());
+        }
         if tokens.len() <= length {
             let (has, needs) = (tokens.len(), length + 1);
             let cause = format!(

@@ -125,8 +125,10 @@ pub(crate) fn elements<'a, F: WithDType>(
     Ok(&F::cpu_storage_as_slice(storage)?[span(layout)?])
 }
 
-fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
+pub(crate) fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
     match layout.contiguous_offsets() {
+        // A part of an empty tensor may start beyond its storage.
+        Some((start, end)) if start == end => Ok(0..0),
         Some((start, end)) => Ok(start..end),
         None => bail!("expected a contiguous tensor"),
     }

@@ -8,21 +8,22 @@ thread_local! {
     static ENABLED: Cell<bool> = const { Cell::new(true) };
 }
 
-/// Runs `future` without gradients, as inference needs.
+/// Runs `work` and its future without gradients, as inference needs.
 ///
 /// The scope follows calls and spawned tasks to any depth. In it layers keep no graph, calls carry no
 /// gradient context, and tensors arrive as constants. Entering a context turns gradients on again.
 ///
-/// Dropping the returned future drops `future`.
+/// It takes a closure because a call starts when it is made, not when it is awaited. Dropping the
+/// returned future drops that of `work`.
 ///
 /// ```
 /// use gradwire_autograd_core::{is_grad_enabled, no_grad};
 ///
-/// assert!(!gradwire_core::block_on(no_grad(async { is_grad_enabled() })));
+/// assert!(!gradwire_core::block_on(no_grad(async || is_grad_enabled())));
 /// assert!(is_grad_enabled());
 /// ```
-pub async fn no_grad<T>(future: impl Future<Output = T>) -> T {
-    let mut future = pin!(future);
+pub async fn no_grad<F: IntoFuture>(work: impl FnOnce() -> F) -> F::Output {
+    let mut future = pin!(with_grad_enabled(false, || work().into_future()));
     poll_fn(|cx| with_grad_enabled(false, || future.as_mut().poll(cx))).await
 }
 

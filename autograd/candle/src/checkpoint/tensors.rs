@@ -131,6 +131,8 @@ pub(super) fn read(share: &Share, folder: &Folder, records: &Records) -> Result<
 
 impl Loaded {
     pub(super) fn apply(self, share: &Share, access: Access<'_>) -> Result<()> {
+        // They are gradients of the weights that are being replaced.
+        share.discard_accumulated();
         let mut progress = share.progress.lock();
         for (weight, values) in share.weights.iter().zip(self.values) {
             let (values, shape) = (Storage::Cpu(values), weight.tensor().shape());

@@ -6,6 +6,8 @@ use candle_core::{Result, Tensor, bail};
 use gradwire_core::wire::Numbers;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::float;
+
 /// A parameter's gradient, as a context stores it. Clones share its storage.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -106,7 +108,10 @@ impl Rows {
         unique.dedup();
         let place = |index: &u32| unique.partition_point(|other| other < index) as u32;
         let places = Tensor::from_iter(indices.iter().map(place), values.device())?;
-        let values = zeros_with_rows(&values, unique.len())?.index_add(&places, &values, 0)?;
+        // In bf16, a sum of ones would stop at 256.
+        let wide = values.to_dtype(float::wide(values.dtype()).unwrap_or(values.dtype()))?;
+        let sums = zeros_with_rows(&wide, unique.len())?.index_add(&places, &wide, 0)?;
+        let values = sums.to_dtype(values.dtype())?;
         Ok(Self { table_rows, indices: unique.into(), values })
     }
 

@@ -21,7 +21,7 @@ use gradwire_autograd_core::engine::StorageId;
 use gradwire_core::{Buffer, Width};
 use rustc_hash::FxHashMap;
 
-use crate::float::on_cpu;
+use crate::float::{self, on_cpu};
 
 /// Copying fewer bytes costs less than borrowing them.
 const FEWEST_BYTES_TO_LEND: usize = 8 << 10;
@@ -88,7 +88,7 @@ pub(super) fn elements(
         true => tensor.detach(),
         false => tensor.detach().force_contiguous()?.to_device(&Device::Cpu)?,
     };
-    let start = source.layout().start_offset() * source.dtype().size_in_bytes();
+    let start = float::span(source.layout())?.start * source.dtype().size_in_bytes();
     let range = start..start + size;
     let locked = match Loans::find(&source)? {
         Some(locked) => locked,

@@ -28,12 +28,17 @@ impl Safetensors {
     /// Has the owner of each module read its weights, in place. Handles and optimizers go on working.
     ///
     /// All owners check names and shapes before any weight changes. After that, a failing disk or
-    /// dropping the future leaves only some loaded. Tied weights are read by the name of the first.
+    /// dropping the future leaves only some loaded. Tied weights are read by the name of the first,
+    /// and `modules` must hold all their copies.
     pub async fn load<'a>(
         &self,
         modules: impl IntoIterator<Item = &'a RemoteModule>,
     ) -> Result<LoadReport> {
         let modules = Vec::from_iter(modules);
+        let weights = join_all(Vec::from_iter(modules.iter().map(|it| it.parameters()))).await?;
+        if let Some(name) = tying::partly_given(&tying::describe(weights.concat()).await?) {
+            return Err(invalid(format!("`{name}` is tied: load the modules of all its copies")));
+        }
         let ask =
             |method| modules.iter().map(|it| it.reference().call(method, self.clone())).collect();
         all_answers(ask(CHECK)).await?;
@@ -105,7 +110,7 @@ impl Safetensors {
     /// One for each stored name, widest types first.
     fn entries<W>(&self, weights: Vec<(W, Description)>) -> Result<Vec<Entry<W>>> {
         let mut entries = BTreeMap::new();
-        for (weight, Description { identity, name, dtype, mut shape, tie }) in weights {
+        for (weight, Description { identity, name, dtype, mut shape, tie, .. }) in weights {
             let (own, source) = tie.map_or((name, Err(identity)), |tie| (tie.name, Ok(tie.id)));
             let (name, is_transposed) = (self.stored_name(&own), self.is_transposed(&own, &shape));
             if is_transposed {

@@ -29,6 +29,7 @@ pub(crate) struct Description {
     pub(crate) dtype: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) tie: Option<Tie>,
+    pub(crate) is_frozen: bool,
 }
 
 impl Description {
@@ -39,6 +40,7 @@ impl Description {
             dtype: weight.tensor().dtype().as_str().to_owned(),
             shape: weight.tensor().dims().to_vec(),
             tie: weight.tie(),
+            is_frozen: weight.is_frozen(),
         }
     }
 }
@@ -61,6 +63,13 @@ pub(crate) async fn describe(
     Ok(described.filter(|(_, description)| seen.insert(description.identity)).collect())
 }
 
+/// The name of a tied weight that is among `weights` without all of its copies.
+pub(super) fn partly_given(weights: &[(RRef<Weight>, Description)]) -> Option<&str> {
+    let ties = || weights.iter().filter_map(|(_, it)| Some((&*it.name, it.tie.as_ref()?)));
+    let given = |tie: &Tie| ties().filter(|(_, other)| other.id == tie.id).count();
+    ties().find(|(_, tie)| given(tie) < tie.copies).map(|(name, _)| name)
+}
+
 /// Declares that `weights`, on whichever workers, are one weight, and gives all the first one's values.
 ///
 /// An optimizer that is built afterwards sums their gradients, counts that sum once in its norm, and
@@ -72,18 +81,16 @@ pub(crate) async fn describe(
 pub async fn tie(weights: impl IntoIterator<Item = RRef<Weight>>) -> Result<()> {
     let copies = describe(weights.into_iter().collect()).await?;
     let [(source, first), _, ..] = &copies[..] else { return Ok(()) };
-    for (_, Description { name, dtype, shape, tie, .. }) in &copies {
+    for (_, Description { name, dtype, shape, .. }) in &copies {
         if (dtype, shape) != (&first.dtype, &first.shape) {
             let first = format!("`{}` of {} {:?}", first.name, first.dtype, first.shape);
             return Err(invalid(format!(
                 "`{name}` of {dtype} {shape:?} cannot be tied to {first}"
             )));
         }
-        let Some(tie) = tie else { continue };
-        let ties = copies.iter().filter_map(|(_, copy)| copy.tie.as_ref());
-        if ties.filter(|other| other.id == tie.id).count() < tie.copies {
-            return Err(invalid(format!("`{name}` is tied to other weights: tie all in one call")));
-        }
+    }
+    if let Some(name) = partly_given(&copies) {
+        return Err(invalid(format!("`{name}` is tied to other weights: tie all in one call")));
     }
     let id = format!("{:?}", Vec::from_iter(copies.iter().map(|(_, copy)| copy.identity)));
     let join = |(index, (copy, _)): (usize, &(RRef<Weight>, _))| {

@@ -1,6 +1,6 @@
 //! Where a model's layers get their weights.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
@@ -22,20 +22,33 @@ pub struct Weights {
     seed: u64,
     prefix: String,
     dtype: DType,
-    files: Option<Arc<Reader>>,
+    /// Where this clone reads.
+    files: Option<Arc<Source>>,
+    /// Where any clone does, since a model may be made from another clone than its layers are.
+    sources: Arc<Mutex<Vec<Arc<Source>>>>,
+}
+
+#[derive(Debug)]
+struct Source {
+    reader: Reader,
+    /// The weights that were looked for in it.
+    sought: Mutex<BTreeSet<String>>,
 }
 
 impl Weights {
     /// An empty set that makes weights of `f32`.
     pub fn seeded(seed: u64) -> Self {
-        Self { made: Arc::default(), seed, prefix: String::new(), dtype: DType::F32, files: None }
+        let (made, sources, prefix) = Default::default();
+        Self { made, seed, prefix, dtype: DType::F32, files: None, sources }
     }
 
     /// The same set, reading each weight from `files` when a layer asks for it. No other tensor is read.
     ///
     /// [`Model::new`](super::Model::new) then names all the weights that the files lack.
     pub fn pretrained(&self, files: &Safetensors) -> gradwire_core::Result<Self> {
-        Ok(Self { files: Some(Arc::new(files.open()?)), ..self.clone() })
+        let source = Arc::new(Source { reader: files.open()?, sought: Mutex::default() });
+        self.sources.lock().push(source.clone());
+        Ok(Self { files: Some(source), ..self.clone() })
     }
 
     /// The same set, with `part` and a dot before each name.
@@ -65,12 +78,15 @@ impl Weights {
         if bytes.is_none_or(|bytes| isize::try_from(bytes).is_err()) {
             bail!("the weight `{name}` of shape {shape:?} passes the limit of the address space")
         }
-        let stored = self.files.as_ref().map(|files| files.read(&name, shape.dims())).transpose();
+        let stored = self.files.as_ref().map(|it| it.reader.read(&name, shape.dims())).transpose();
         let values = match stored.map_err(|cause| candle_core::Error::msg(cause.message()))? {
             Some(Some(values)) => values.to_dtype(dtype)?,
             _ => init::draw(self.seed, &name, shape, dtype, init)?,
         };
         let weight = Weight::new(&name, &values)?;
+        if let Some(files) = &self.files {
+            files.sought.lock().insert(name.clone());
+        }
         made.insert(name, weight.clone());
         Ok(weight)
     }
@@ -111,8 +127,10 @@ impl Weights {
     }
 
     pub(super) fn load_report(&self) -> gradwire_core::Result<Option<LoadReport>> {
-        let report = |files: &Arc<Reader>| files.report(self.made.lock().keys().cloned().collect());
-        self.files.as_ref().map(report).transpose()
+        let report = |source: &Arc<Source>| source.reader.report(source.sought.lock().clone());
+        let reports: Vec<_> =
+            self.sources.lock().iter().map(report).collect::<gradwire_core::Result<_>>()?;
+        Ok((!reports.is_empty()).then(|| LoadReport::of_all(&reports)))
     }
 
     fn full_name(&self, name: &str) -> String {
@@ -131,7 +149,7 @@ impl Backend {
     fn shape(&self, name: &str) -> Option<Vec<usize>> {
         let name = self.weights.full_name(name);
         let made = self.weights.made.lock().get(&name).map(|it| it.tensor().dims().to_vec());
-        made.or_else(|| self.weights.files.as_ref()?.shape(&name))
+        made.or_else(|| self.weights.files.as_ref()?.reader.shape(&name))
     }
 }
 

@@ -8,7 +8,7 @@ use tracing::{Instrument, debug_span};
 
 use super::gradients::clipping;
 use super::groups;
-use super::owner::{ACCUMULATE, DESCRIBE, DISCARD, Member, SQUARED_NORM, STEP, builder_of};
+use super::owner::{ACCUMULATE, DESCRIBE, DISCARD, Member, SQUARED_NORM, STEP, STEPS, builder_of};
 use super::rule::{Rule, within};
 use super::schedule::Schedule;
 use super::share::Share;
@@ -75,8 +75,13 @@ impl DistributedOptimizer {
     ) -> Result<Self> {
         let weights = tying::describe(weights.into_iter().collect()).await?;
         let earlier = self.ask_all(None, DESCRIBE, ()).await?.concat();
+        let steps = self.ask_all(None, STEPS, ()).await?.into_iter().max().unwrap_or(0);
         let build = |members: Vec<Member>| {
-            worker.remote(members[0].0.owner().clone(), builder_of::<R>(), (members, rule.clone()))
+            worker.remote(
+                members[0].0.owner().clone(),
+                builder_of::<R>(),
+                (members, rule.clone(), steps),
+            )
         };
         let shares = groups::deal(&weights, &earlier)?.into_iter().map(build);
         let shares = shares.collect::<Result<Vec<_>>>()?;

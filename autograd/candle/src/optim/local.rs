@@ -67,7 +67,8 @@ impl LocalOptimizer {
             }
             members.push((weight, Vec::new()));
         }
-        let share = Share::new(members, rule)?;
+        let steps = self.shares.iter().map(|share| share.progress.lock().steps).max();
+        let share = Share::new(members, rule, steps.unwrap_or(0))?;
         if share.weights.is_empty() {
             return Err(no_weights());
         }
@@ -134,7 +135,7 @@ impl LocalOptimizer {
 
     /// Forgets what has been accumulated.
     pub fn discard_accumulated(&mut self) {
-        self.shares.iter().for_each(|share| drop(share.take_accumulated()));
+        self.shares.iter().for_each(Share::discard_accumulated);
     }
 
     /// What has been accumulated for `weight`.

@@ -26,19 +26,20 @@ pub(super) const SQUARED_NORM: Method<Share, Option<ContextId>, f64> =
 pub(super) const ACCUMULATE: Method<Share, (ContextId, f64), ()> =
     RemoteFn::new("gradwire.optim.accumulate");
 pub(super) const DISCARD: Method<Share, (), ()> = RemoteFn::new("gradwire.optim.discard");
+pub(super) const STEPS: Method<Share, (), u64> = RemoteFn::new("gradwire.optim.steps");
 pub(super) const DESCRIBE: Method<Share, (), Vec<Description>> =
     RemoteFn::new("gradwire.optim.describe");
 
 /// A weight, and the copies that follow it.
 pub(super) type Member = (RRef<Weight>, Vec<RRef<Weight>>);
 
-pub(super) fn builder_of<R: Rule>() -> RemoteFn<(Vec<Member>, R), Share> {
+pub(super) fn builder_of<R: Rule>() -> RemoteFn<(Vec<Member>, R, u64), Share> {
     RemoteFn::opaque(R::NAME)
 }
 
 /// Lets the worker that `builder` makes own weights that are updated by a rule of your own.
 pub fn serve<R: Rule>(builder: Builder) -> Builder {
-    builder.serve(builder_of::<R>(), |call, (references, rule)| async move {
+    builder.serve(builder_of::<R>(), |call, (references, rule, steps)| async move {
         let mut members = Vec::new();
         for (reference, followers) in references {
             members.push((Weight::clone(&*reference.local().await?), followers));
@@ -48,7 +49,7 @@ pub fn serve<R: Rule>(builder: Builder) -> Builder {
             updates.prepare(weight.parameter()).await?;
         }
         drop(updates);
-        Ok(blocking(call.worker(), || Share::new(members, rule)).await?)
+        Ok(blocking(call.worker(), move || Share::new(members, rule, steps)).await?)
     })
 }
 
@@ -80,10 +81,15 @@ pub(super) fn serve_steps(builder: Builder) -> Builder {
         })
         .serve(DISCARD, |call, (share, ())| async move {
             let discard = |share: &Share, _| {
-                share.take_accumulated();
+                share.discard_accumulated();
                 Ok(())
             };
             compute(&call, share.local().await?, Terms::new(), discard).await
+        })
+        .serve(STEPS, |call, (share, ())| async move {
+            let share = share.local().await?;
+            // A step that is under way holds the lock.
+            Ok(blocking(call.worker(), move || Ok(share.progress.lock().steps)).await?)
         })
         .serve(DESCRIBE, |call, (share, ())| async move {
             let describe = |weight| Description::of(weight, call.worker().info().incarnation());

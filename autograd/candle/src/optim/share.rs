@@ -44,8 +44,12 @@ fn tie_of(weight: &Weight) -> Option<String> {
 }
 
 impl Share {
-    /// Each of the `members` is a distinct weight, with its followers.
-    pub(super) fn new<R: Rule>(members: Vec<(Weight, Vec<RRef<Weight>>)>, rule: R) -> Result<Self> {
+    /// Each of the `members` is a distinct weight, with its followers. The schedule is at `steps`.
+    pub(super) fn new<R: Rule>(
+        members: Vec<(Weight, Vec<RRef<Weight>>)>,
+        rule: R,
+        steps: u64,
+    ) -> Result<Self> {
         not_negative(&[("the learning rate", rule.learning_rate())])?;
         rule.check()?;
         let (weights, followers): (Vec<_>, Vec<_>) = members.into_iter().unzip();
@@ -64,7 +68,7 @@ impl Share {
             state_names,
             followers,
             ties: weights.iter().map(tie_of).collect(),
-            progress: Mutex::new(Progress { steps: 0, slots }),
+            progress: Mutex::new(Progress { steps, slots }),
             accumulated: Mutex::new(Gradients::none(weights.len())),
             weights,
         })
@@ -88,6 +92,10 @@ impl Share {
             }
         }
         Ok(terms)
+    }
+
+    pub(crate) fn discard_accumulated(&self) {
+        self.take_accumulated();
     }
 
     pub(super) fn take_accumulated(&self) -> Gradients {

@@ -91,6 +91,25 @@ fn what_is_missing_or_misshapen_is_named_and_changes_nothing() -> Outcome {
 }
 
 #[test]
+fn the_report_is_of_the_weights_that_were_looked_for_through_any_clone() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("w.safetensors");
+    let with_a_new_head = || -> Outcome<Model> {
+        let all = Weights::seeded(0);
+        let body = Linear::new(&all.pretrained(&rules(&path))?.pp("model.h.0.up"), 3, 2)?;
+        let head = Linear::new(&all.pp("head"), 2, 1)?;
+        Ok(Model::new(&all, move |x: &Tensor| x.apply(&body)?.apply(&head))?)
+    };
+    save(&stored()?[1..], &path)?;
+    assert_fails(with_a_new_head(), r#"missing are ["h.0.fc.weight"]"#);
+    save(&stored()?, &path)?;
+    let model = with_a_new_head()?;
+    let report = model.load_report().ok_or("no report")?;
+    assert_eq!((report.loaded.len(), report.missing.len()), (2, 0));
+    Ok(())
+}
+
+#[test]
 fn a_file_that_is_not_whole_is_refused_with_its_name() -> Outcome {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("model.safetensors");

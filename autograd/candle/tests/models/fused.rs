@@ -2,7 +2,7 @@
 
 use gradwire_candle::candle_core::{D, DType, Device, Result, Tensor, Var};
 use gradwire_candle::candle_nn::{self, rotary_emb};
-use gradwire_candle::nn::{Attention, Dropout, Rotary, Weights, check_gradients, ops};
+use gradwire_candle::nn::{Attention, Dropout, Linear, Rotary, Weights, check_gradients, ops};
 
 use crate::{assert_close, assert_fails, flat, variable, varied};
 
@@ -58,6 +58,18 @@ fn activations() -> Result<()> {
         assert_eq!(flat(&fused(&x)?)?, flat(&x.relu()?)?);
         assert_eq!(flat(fused(&x)?.backward()?.get(&x).unwrap())?, [0.0, 0.0, 1.0, 1.0]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_part_of_an_empty_tensor_goes_through() -> Result<()> {
+    let (x, weights) = (Tensor::zeros((0, 8), DType::F32, &Device::Cpu)?, Weights::seeded(0));
+    let (part, linear) = (x.narrow(1, 4, 4)?, Linear::new(&weights, 4, 2)?);
+    assert_eq!(ops::silu(&part)?.dims(), [0, 4]);
+    let y = part.apply(&linear)?;
+    assert_eq!(y.dims(), [0, 2]);
+    let gradients = y.backward()?;
+    assert_eq!(flat(gradients.get(weights.all()[1].tensor()).unwrap())?, [0.0; 8]);
     Ok(())
 }
 

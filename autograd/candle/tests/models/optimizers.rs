@@ -5,7 +5,7 @@ use gradwire_candle::Gradient;
 use gradwire_candle::candle_core::{DType, Device, Tensor};
 use gradwire_candle::checkpoint::Checkpoints;
 use gradwire_candle::nn::{Embedding, Linear, Module, Weight, Weights};
-use gradwire_candle::optim::{LocalOptimizer, Sgd, SparseAdam};
+use gradwire_candle::optim::{LocalOptimizer, Schedule, Sgd, SparseAdam};
 
 use crate::{are_close, assert_close, assert_fails, flat, varied};
 
@@ -25,6 +25,40 @@ fn groups_have_their_own_rules_and_one_norm() -> Outcome {
     let values = [flat(a.tensor())?, flat(b.tensor())?].concat();
     assert!(are_close(&values, &[1.0 - 0.6, 1.0 - 0.1 * (0.8 + 1.0)], 1e-6), "{values:?}");
     assert_fails(optimizer.add_group([b], Sgd::new(1.0)), "`b` is in another group");
+    Ok(())
+}
+
+#[test]
+fn a_late_group_joins_the_schedule_where_it_is() -> Outcome {
+    let (a, b) = (Weight::new("a", &vector(&[1.0]))?, Weight::new("b", &vector(&[1.0]))?);
+    let mut first =
+        LocalOptimizer::new([a.clone()], Sgd::new(1.0))?.schedule(Schedule::cosine(2, 0.0));
+    first.step(&a.tensor().backward()?)?;
+    first.add_group([b.clone()], Sgd::new(1.0))?.step(&b.tensor().backward()?)?;
+    assert_close(b.tensor(), &vector(&[0.5]), 1e-6);
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_discards_what_has_been_accumulated() -> Outcome {
+    let (folder, weight) = (tempfile::tempdir()?, Weight::new("w", &vector(&[1.0]))?);
+    let mut optimizer = LocalOptimizer::new([weight.clone()], Sgd::new(1.0))?;
+    let checkpoints = Checkpoints::new(folder.path());
+    checkpoints.save_local([&optimizer], &())?;
+    optimizer.backward(weight.tensor())?;
+    checkpoints.load_local::<()>([&mut optimizer])?;
+    assert!(optimizer.gradient(&weight)?.is_none());
+    Ok(())
+}
+
+#[test]
+fn a_row_of_bf16_sums_the_gradients_of_all_its_uses() -> Outcome {
+    let weights = Weights::seeded(0).to_dtype(DType::BF16);
+    let table = Embedding::new(&weights, 1, 1)?;
+    let mut optimizer = LocalOptimizer::new(weights.all(), Sgd::new(1.0))?;
+    optimizer.backward(&table.forward(&Tensor::zeros(1024, DType::U32, &Device::Cpu)?)?)?;
+    let gradient = optimizer.gradient(&weights.all()[0])?.ok_or("no gradient")?;
+    assert_eq!(flat(&gradient.to_dense()?)?, [1024.0]);
     Ok(())
 }
 

@@ -54,3 +54,22 @@ fn a_pass_that_cannot_be_repeated_is_an_error() -> Result<()> {
     assert_fails(early.backward(), "keep its weights");
     Ok(())
 }
+
+#[test]
+fn statistics_count_each_pass_once_though_passes_overlap() -> Result<()> {
+    let norm = || {
+        let config = candle_nn::BatchNormConfig { momentum: 0.001, ..Default::default() };
+        Model::build("norm", 0, |weights| candle_nn::batch_norm(3, config, weights.var_builder()))
+    };
+    let (plain, recomputing, x) = (norm()?, norm()?.recompute(), varied((4, 3), 0)?);
+    let passes = |model: &Model| (0..200).try_for_each(|_| model.forward(&x)?.backward().map(drop));
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| passes(&recomputing));
+        passes(&recomputing).and(other.join().unwrap())
+    })?;
+    passes(&plain).and(passes(&plain))?;
+    for (ours, expected) in recomputing.parameters().iter().zip(plain.parameters()) {
+        assert_close(ours.tensor(), expected.tensor(), 0.0);
+    }
+    Ok(())
+}

@@ -50,10 +50,12 @@ fn poolings_may_overlap_and_need_not_divide_their_input() -> Result<()> {
 
 #[test]
 fn a_flat_window_gives_its_gradient_once() -> Result<()> {
-    let x = Var::new(&[[[[-1f32, -1.0], [-1.0, -1.0]]]], &Device::Cpu)?;
-    let y = x.apply(&Pool::max(Window::new(3).padding(1)))?;
-    assert_eq!(flat(&y)?, [-1.0]);
-    assert_eq!(flat(y.backward()?.get(&x).unwrap())?, [1.0, 0.0, 0.0, 0.0]);
+    for value in [-1.0, f64::NEG_INFINITY] {
+        let x = Var::new(&[[[[value; 2]; 2]]], &Device::Cpu)?;
+        let y = x.apply(&Pool::max(Window::new(3).padding(1)))?;
+        assert_eq!(flat(&y)?, [value]);
+        assert_eq!(flat(y.backward()?.get(&x).unwrap())?, [1.0, 0.0, 0.0, 0.0]);
+    }
     Ok(())
 }
 

@@ -85,7 +85,6 @@ impl Team {
         pass.await
     }
 
-    /// How many bytes have come to the worker of that rank.
     /// In the calls of all workers so far.
     pub(super) fn bytes_moved(&self) -> u64 {
         let traffic = self.workers.iter().flat_map(|worker| worker.snapshot().traffic);

@@ -2,7 +2,7 @@
 
 use gradwire_autograd::candle::{Gradient, WorkerExt};
 use gradwire_autograd::nn::Safetensors;
-use gradwire_autograd::optim::Sgd;
+use gradwire_autograd::optim::{Schedule, Sgd};
 use gradwire_core::ErrorKind;
 
 use super::team::{Placed, Team, assert_close, flat, references, scaling, vector};
@@ -11,6 +11,7 @@ use crate::harness::{Case, Outcome, Rig, case, fails_with};
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(groups_have_their_own_rules_and_one_norm, "OPT-21"),
+        case!(a_late_group_joins_the_schedule_where_it_is, "OPT-21").once(),
         case!(gradients_are_read_set_and_added_to, "OPT-22"),
         case!(a_step_follows_several_contexts, "OPT-22"),
         case!(owners_load_files_into_live_modules, "OPT-23"),
@@ -38,6 +39,16 @@ async fn groups_have_their_own_rules_and_one_norm(rig: &Rig) -> Outcome {
     assert_close("the weights", &[a.values(), b.values(), c.values()].concat(), &expected, 1e-6);
     let again = optimizer.add_group(team.driver(), references(&[&c]).await?, rule).await;
     fails_with(again, ErrorKind::Invalid, &["`c.weight` is in another group"]);
+    Ok(())
+}
+
+async fn a_late_group_joins_the_schedule_where_it_is(rig: &Rig) -> Outcome {
+    let ((team, a, b), x) = (pair(rig).await?, vector(&[1.0]));
+    let first = team.optimizer(&[&a], Sgd::new(1.0)).await?.schedule(Schedule::cosine(2, 0.0));
+    team.step(&first, &[&a], &x).await?;
+    let both = first.add_group(team.driver(), references(&[&b]).await?, Sgd::new(1.0)).await?;
+    team.step(&both, &[&a, &b], &x).await?;
+    assert_close("the weights", &[a.values(), b.values()].concat(), &[-0.5, 0.5], 1e-6);
     Ok(())
 }
 

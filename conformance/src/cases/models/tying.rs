@@ -107,6 +107,8 @@ async fn tied_weights_train_as_one_through_clipping_and_checkpoints(rig: &Rig) -
     second.assert_has(&saved);
     second.step(3).await?;
     second.assert_has(&step_alone(3)?);
+    let one_copy = export.load([&second.stages[0].module]).await;
+    fails_with(one_copy, ErrorKind::Invalid, &["`table.weight` is tied"]);
     export.load(second.pipeline.modules()).await?;
     second.assert_has(&saved);
     Ok(())

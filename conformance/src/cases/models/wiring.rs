@@ -8,7 +8,7 @@ use gradwire_autograd::nn::{
 use gradwire_core::ErrorKind;
 use serde::{Deserialize, Serialize};
 
-use super::team::{Team, assert_close, dense, flat, gradients_alone, matrix};
+use super::team::{Team, assert_close, dense, flat, gradients_alone, matrix, vector};
 use crate::harness::{Case, Outcome, Rig, case, fails_with};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -191,5 +191,9 @@ async fn bf16_on_the_wire_halves_the_traffic(rig: &Rig) -> Outcome {
     assert!(whole >= 2 * BYTES, "{whole} bytes have moved");
     assert_close("the gradients", &rounded, &exact, 0.01);
     assert_ne!(rounded, exact);
+
+    let same = || Model::build("same", 0, |_| Ok(|x: &Tensor| Ok(x.clone())));
+    let (relay, constants) = (team.chain([same()?, same()?]).await?, vector(&[f32::MIN, 257.0]));
+    assert_eq!(flat(&relay.bf16_on_the_wire().forward(&constants).await?), flat(&constants));
     Ok(())
 }

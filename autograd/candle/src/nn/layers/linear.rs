@@ -65,7 +65,7 @@ impl Module for Linear {
         let mut y = saved.with(|weight| {
             let weight = widen(weight)?;
             let (left, right) = (x.storage_and_layout(), weight.storage_and_layout());
-            let matrix = Layout::contiguous_with_offset((rows, inputs), left.1.start_offset());
+            let matrix = Layout::contiguous_with_offset((rows, inputs), float::span(left.1)?.start);
             let (sizes, transposed) = ((1, rows, outputs, inputs), right.1.transpose(0, 1)?);
             float::on_cpu(&left.0)?.matmul(float::on_cpu(&right.0)?, sizes, &matrix, &transposed)
         })?;

@@ -106,7 +106,7 @@ fn max<F: Real>(x: &Tensor, sliding: Sliding) -> Result<Tensor> {
                         winners[run.outputs.clone()].iter_mut().zip(sliding.sources(run))
                     {
                         *best = std::hint::select_unpredictable(
-                            beats(x[at], best.0),
+                            beats(x[at], best.0) | (best.1 == usize::MAX),
                             (x[at], at),
                             *best,
                         );

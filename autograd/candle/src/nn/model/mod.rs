@@ -157,7 +157,8 @@ impl Model {
             let checked = if self.is_lock_free { None } else { Some(self.weights.clone()) };
             recompute::forward(&self.module, &self.statistics, checked, inputs, training)
         };
-        if training { self.statistics.keep_finite(inputs, run) } else { run() }
+        let run = || if training { self.statistics.keep_finite(inputs, run) } else { run() };
+        if self.recomputes { self.statistics.in_turn(run) } else { run() }
     }
 
     /// What was read and what was not, if it was built from [pretrained](Weights::pretrained) weights.

@@ -4,7 +4,7 @@ use std::iter::zip;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 
 use crate::float;
 use crate::nn::weight::{Weight, is_statistic};
@@ -15,12 +15,13 @@ pub(super) struct Statistics {
     weights: Arc<[Weight]>,
     /// Passes may overlap, so one that begins may already see what another is about to put back.
     last_finite: Arc<Mutex<Option<Vec<Tensor>>>>,
+    turn: Arc<ReentrantMutex<()>>,
 }
 
 impl Statistics {
     pub(super) fn among(weights: &[Weight]) -> Self {
         let weights = weights.iter().filter(|it| is_statistic(it.name())).cloned().collect();
-        Self { weights, last_finite: Arc::default() }
+        Self { weights, last_finite: Arc::default(), turn: Arc::default() }
     }
 
     /// Runs a forward pass on `inputs`, and refuses it if it makes a statistic non-finite.
@@ -50,9 +51,17 @@ impl Statistics {
 
     /// Runs a forward pass that has been counted already.
     pub(super) fn unchanged<T>(&self, run: impl FnOnce() -> Result<T>) -> Result<T> {
-        let before = self.values()?;
-        let outcome = run();
-        self.put_back(&before).and(outcome)
+        self.in_turn(|| {
+            let before = self.values()?;
+            let outcome = run();
+            self.put_back(&before).and(outcome)
+        })
+    }
+
+    /// Keeps a pass apart from those that are [`unchanged`](Self::unchanged), which would undo its update.
+    pub(super) fn in_turn<T>(&self, run: impl FnOnce() -> T) -> T {
+        let _turn = (!self.weights.is_empty()).then(|| self.turn.lock());
+        run()
     }
 
     fn values(&self) -> Result<Vec<Tensor>> {

@@ -22,7 +22,7 @@ use self::wiring::Stage;
 use super::remote::RemoteModule;
 use super::stored::LoadReport;
 use super::tying;
-use super::weight::Weight;
+use super::weight::{Weight, is_statistic};
 use crate::engine::Context;
 use crate::error::{error, invalid};
 
@@ -110,9 +110,10 @@ impl Pipeline {
         Self { in_flight: Some(count), ..self }
     }
 
-    /// Sends tensors of `f32` from stage to stage as `bf16`, and their gradients too.
+    /// Sends tensors of `f32` that need a gradient from stage to stage as `bf16`, and their gradients too.
     ///
     /// That halves the traffic, and keeps two to three digits. The stages still compute in `f32`.
+    /// Constants travel as they are, since rounding would spoil masks and positions.
     #[must_use]
     pub fn bf16_on_the_wire(self) -> Self {
         Self { precision: Precision::Bf16, ..self }
@@ -243,7 +244,8 @@ impl Pipeline {
     ///
     /// The stages stay in their [mode](Self::set_training). Dropping the future cancels its calls.
     pub async fn loss(&self, batch: &Batch, loss: &impl Loss) -> Result<f64> {
-        no_grad(self.score(&self.cut(batch)?, loss)).await
+        let pieces = self.cut(batch)?;
+        no_grad(|| self.score(&pieces, loss)).await
     }
 
     async fn score(&self, micro_batches: &[Batch], loss: &impl Loss) -> Result<f64> {
@@ -266,7 +268,7 @@ impl Pipeline {
     }
 
     /// Runs a pass on each piece, and adds their losses up in the pieces' order.
-    async fn sum<F: Future<Output = Result<f64>>>(
+    async fn sum<F: Future<Output = Result<stage::Score>>>(
         &self,
         pieces: Vec<Batch>,
         pass: impl Fn(Batch) -> F,
@@ -276,8 +278,20 @@ impl Pipeline {
             async move { Ok((index, pass.await?)) }
         });
         let all = passes.buffer_unordered(self.window()?);
-        let losses: Result<BTreeMap<usize, f64>> = all.try_collect().await;
-        Ok(losses?.values().sum())
+        let scores: Result<BTreeMap<usize, stage::Score>> = all.try_collect().await;
+        let scores = scores?;
+        if scores.values().any(|score| score.is_constant) && !self.is_frozen().await? {
+            return Err(invalid(
+                "the loss needs no gradient, though the pipeline has weights to train. Something cuts \
+                 the graph, as `detach` and candle_nn's fused layers do: use those of `gradwire::nn`",
+            ));
+        }
+        Ok(scores.values().map(|score| score.loss).sum())
+    }
+
+    async fn is_frozen(&self) -> Result<bool> {
+        let weights = tying::describe(self.parameters().await?).await?;
+        Ok(weights.iter().all(|(_, weight)| weight.is_frozen || is_statistic(&weight.name)))
     }
 
     async fn outputs(&self, piece: Batch) -> Result<Vec<Tensor>> {

@@ -19,9 +19,17 @@ pub(super) const RETURN: Method<Model, Job, Vec<Tensor>> = RemoteFn::new("gradwi
 const FETCH: Method<Outputs, (Vec<usize>, Precision), Vec<Sent>> =
     RemoteFn::new("gradwire.stage.fetch");
 
-/// Goes forward, and backward unless it is called in `no_grad`. It gives the loss.
-pub(super) fn score<L: Loss>() -> Method<Model, (Job, Objective<L>), f64> {
+/// Goes forward, and backward unless it is called in `no_grad`.
+pub(super) fn score<L: Loss>() -> Method<Model, (Job, Objective<L>), Score> {
     RemoteFn::new(L::NAME)
+}
+
+/// A micro-batch's part of the loss.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Score {
+    pub(super) loss: f64,
+    /// It was to go backward, and could not.
+    pub(super) is_constant: bool,
 }
 
 /// A tensor, and whether it has been narrowed for the wire.
@@ -101,8 +109,8 @@ fn value_of(loss: &Tensor) -> Result<f64> {
     loss.detach().to_dtype(DType::F64).and_then(|loss| loss.sum_all()?.to_scalar()).map_err(error)
 }
 
-/// Adds the gradients of a micro-batch's part of the `loss` to `context`, and gives its value.
-pub(super) async fn backward(context: &Context, loss: &Tensor) -> Result<f64> {
+/// Adds the gradients of a micro-batch's part of the `loss` to `context`.
+pub(super) async fn backward(context: &Context, loss: &Tensor) -> Result<Score> {
     let value = value_of(loss)?;
     if !value.is_finite() {
         let message = format!(
@@ -111,11 +119,10 @@ pub(super) async fn backward(context: &Context, loss: &Tensor) -> Result<f64> {
         );
         return Err(Error::new(ErrorKind::Failed, message));
     }
-    // It is a constant if every stage is frozen.
     if loss.track_op() {
         context.backward(loss).await?;
     }
-    Ok(value)
+    Ok(Score { loss: value, is_constant: !loss.track_op() })
 }
 
 /// Lets the worker that `builder` makes be the last stage of a pipeline with a loss of your own.
@@ -125,7 +132,7 @@ pub fn serve_loss<L: Loss>(builder: Builder) -> Builder {
         let finish = move |outputs: Vec<Tensor>| loss.sum(&outputs, &targets)? / count;
         let loss = forward(&call, (model, job), finish).await?;
         if !is_grad_enabled() {
-            return Ok(value_of(&loss)?);
+            return Ok(Score { loss: value_of(&loss)?, is_constant: false });
         }
         let context = Context::current(call.worker())
             .ok_or_else(|| Error::new(ErrorKind::Stale, "the gradient context has closed"))?;
@@ -144,7 +151,9 @@ pub(crate) fn serve(builder: Builder) -> Builder {
             let pick = |index: usize| {
                 let tensor =
                     outputs.get(index).ok_or_else(|| invalid("there is no such output"))?;
-                let narrows = precision == Precision::Bf16 && tensor.dtype() == DType::F32;
+                let narrows = precision == Precision::Bf16
+                    && tensor.dtype() == DType::F32
+                    && tensor.track_op();
                 Ok((if narrows { tensor.to_dtype(DType::BF16)? } else { tensor.clone() }, narrows))
             };
             indices.into_iter().map(pick).collect()
