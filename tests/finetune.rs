@@ -205,8 +205,8 @@ fn bad_input_is_named() {
     }
 }
 
-/// Serves `folder` as the model `ours/tiny`, as the hub does, and gives the address.
-fn hub(folder: PathBuf) -> String {
+/// Serves `folder` as the model `ours/tiny`, and gives the address. A mirror describes a file only to HEAD.
+fn hub(folder: PathBuf, is_mirror: bool) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
@@ -218,8 +218,12 @@ fn hub(folder: PathBuf) -> String {
             let file = name.and_then(|name| Some((name, fs::read(folder.join(name)).ok()?)));
             let status = if file.is_some() { "200 OK" } else { "404 Not Found" };
             let (name, body) = file.unwrap_or_default();
+            let description = match is_mirror && !request[0].starts_with("HEAD") {
+                true => String::new(),
+                false => format!("ETag: {name}\r\nX-Repo-Commit: 0\r\n"),
+            };
             let head = format!(
-                "HTTP/1.1 {status}\r\nConnection: close\r\nETag: {name}\r\nX-Repo-Commit: 0\r\n\
+                "HTTP/1.1 {status}\r\nConnection: close\r\n{description}\
                  Content-Range: bytes */{0}\r\nContent-Length: {0}\r\n\r\n",
                 body.len()
             );
@@ -232,8 +236,17 @@ fn hub(folder: PathBuf) -> String {
 
 #[test]
 fn a_model_comes_from_the_hub_by_its_name() {
+    fetch_by_name(false);
+}
+
+#[test]
+fn a_model_comes_from_a_mirror_by_its_name() {
+    fetch_by_name(true);
+}
+
+fn fetch_by_name(is_mirror: bool) {
     let desk = Desk::new();
-    let endpoint = hub(desk.path("tiny"));
+    let endpoint = hub(desk.path("tiny"), is_mirror);
     let named = |model| {
         let mut command = desk.command(&[model, "--steps=1", "--micro-batches=1"]);
         command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", desk.path("cache"));

@@ -1,162 +1,94 @@
-//! A model's folder: the user's own, or one that the hub's client fills.
+//! Fetches a model from the Hugging Face hub, into the cache that Python's client uses too.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
-use std::fs;
-use std::io::{IsTerminal, stderr};
-use std::path::{Component, Path, PathBuf};
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, process};
 
-use gradwire::Failure;
-use gradwire::nn::Safetensors;
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
+use hf_hub::{Cache, Repo};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use tokenizers::models::bpe::BPE;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{AddedToken, Tokenizer};
 
-use crate::gpt2::{self, Config, OUTPUT, TOKENS};
-use crate::{Result, text};
+use crate::Result;
+use crate::folder::{COMPANIONS, CONFIG, about, read_json};
 
-const CONFIG: &str = "config.json";
-const END_OF_TEXT: &str = "<|endoftext|>";
-/// What else transformers may want beside the weights. No model has all of them.
-const COMPANIONS: [&str; 7] = [
-    "tokenizer.json",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-];
+/// A mirror may fetch all of a file before it sends any of it.
+const SILENCE_LIMIT: Duration = Duration::from_secs(300);
 
-pub(crate) struct Folder(PathBuf);
-
-pub(crate) fn about(path: &Path, cause: impl Display) -> Failure {
-    format!("{}: {cause}", path.display()).into()
-}
-
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&text::read(path)?).map_err(|cause| about(path, cause))
-}
-
-/// It replaces the file whole, and so leaves alone what a link there points to, as in the hub's cache.
-fn write(path: &Path, text: &str) -> Result<()> {
-    let draft = path.with_extension("partial");
-    fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)).map_err(|it| about(path, it))
-}
-
-impl Folder {
-    pub(crate) fn find(model: &Path) -> Result<Self> {
-        if model.is_dir() {
-            return Ok(Self(model.into()));
-        }
-        let mut parts = model.components();
-        let is_name =
-            parts.clone().count() <= 2 && parts.all(|it| matches!(it, Component::Normal(_)));
-        let name = model.to_str().filter(|_| is_name && !model.exists());
-        let name = name.ok_or_else(|| about(model, "there is no such folder"))?;
-        download(name).map(Self).map_err(|cause| about(model, cause))
-    }
-
-    pub(crate) fn config(&self) -> Result<Config> {
-        #[derive(Deserialize)]
-        struct Kind {
-            model_type: Option<String>,
-        }
-        let path = self.0.join(CONFIG);
-        match read_json::<Kind>(&path)?.model_type {
-            Some(other) if other != "gpt2" => {
-                Err(about(&path, format!("it is a {other:?} model, not GPT-2")))
-            }
-            _ => read_json(&path),
-        }
-    }
-
-    pub(crate) fn weights(&self, config: &Config) -> Result<Safetensors> {
-        let mut files = gpt2::with_layouts(Safetensors::new(&self.0));
-        let names = files.names()?;
-        // Of two tied weights, a file may have either.
-        if config.tie_word_embeddings && !names.iter().any(|name| name.ends_with("wte.weight")) {
-            files = files.rename(TOKENS, OUTPUT);
-        }
-        // Some were saved from the bare transformer.
-        if !names.iter().any(|name| name.starts_with("transformer.")) {
-            files = files.rename("transformer", "");
-        }
-        Ok(files)
-    }
-
-    pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
-        let [whole, vocabulary, merges, added, ..] = COMPANIONS.map(|name| self.0.join(name));
-        if whole.exists() || !vocabulary.exists() {
-            let mut tokenizer: Tokenizer =
-                text::read(&whole)?.parse().map_err(|it| about(&whole, it))?;
-            tokenizer.with_padding(None).with_truncation(None).map_err(|it| about(&whole, it))?;
-            return Ok(tokenizer);
-        }
-        let lines = text::read(&merges)?;
-        let pairs = lines.lines().filter(|line| !line.starts_with("#version"));
-        let pairs =
-            pairs.filter_map(|line| line.split_once(' ')).map(|(a, b)| (a.into(), b.into()));
-        let vocabulary: tokenizers::models::bpe::Vocab = read_json(&vocabulary)?;
-        let model = BPE::builder().vocab_and_merges(vocabulary, pairs.collect()).build();
-        let mut tokenizer = Tokenizer::new(model.map_err(|cause| about(&merges, cause))?);
-        tokenizer.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
-        // They are numbered as they are added, unless the vocabulary has them.
-        let added: BTreeMap<String, u32> =
-            if added.exists() { read_json(&added)? } else { BTreeMap::new() };
-        let mut added = BTreeMap::from_iter(added.into_iter().map(|(token, id)| (id, token)));
-        added.extend(tokenizer.token_to_id(END_OF_TEXT).map(|id| (id, END_OF_TEXT.to_owned())));
-        let added = added.into_values().map(|token| AddedToken::from(token, true));
-        tokenizer.add_special_tokens(added).map_err(|cause| about(&self.0, cause))?;
-        Ok(tokenizer)
-    }
-
-    /// Puts all but the weights into `export`, which may be this very folder.
-    pub(crate) fn copy_companions(&self, export: &Path) -> Result<()> {
-        for name in COMPANIONS {
-            let (from, to) = (self.0.join(name), export.join(name));
-            if from.exists() {
-                write(&to, &text::read(&from)?)?;
-            } else if to.exists() {
-                // It is of an earlier export, and would be taken for this model's.
-                fs::remove_file(&to).map_err(|cause| about(&to, cause))?;
-            }
-        }
-        // transformers would round the weights to the original's type.
-        let mut config: serde_json::Map<_, _> = read_json(&self.0.join(CONFIG))?;
-        for key in ["dtype", "torch_dtype"] {
-            config.entry(key).and_modify(|dtype| *dtype = "float32".into());
-        }
-        write(&export.join(CONFIG), &serde_json::to_string_pretty(&config)?)
-    }
-}
-
-/// Fetches what the client's cache lacks, and gives the folder there.
-fn download(name: &str) -> Result<PathBuf> {
+/// Fetches what the cache lacks, and gives the folder there.
+pub(crate) fn download(name: &str) -> Result<PathBuf> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let mut client = ApiBuilder::from_env().with_progress(stderr().is_terminal());
-    if let Ok(token) = std::env::var("HF_TOKEN") {
-        client = client.with_token(Some(token));
-    }
-    let model = client.build()?.model(name.into());
+    let model = Model::new(name)?;
     let unknown = |cause| format!("it is no folder, and the hub does not give it: {cause}");
     model.get(CONFIG).map_err(unknown)?;
     if let Err(cause) = model.get("model.safetensors") {
         let index = model.get("model.safetensors.index.json").map_err(|_| {
-            format!("the hub gives no weights in safetensors, which transformers' `save_pretrained` makes: {cause}")
+            let advice = "which transformers' `save_pretrained` makes";
+            format!("the hub gives no weights in safetensors, {advice}: {cause}")
         })?;
         for shard in BTreeSet::from_iter(read_json::<Index>(&index)?.weight_map.into_values()) {
-            model.get(&shard)?;
+            model.get(file_name(&shard)?)?;
         }
     }
     // One that is needed and does not come is reported when it is read.
     COMPANIONS.into_iter().for_each(|name| drop(model.get(name)));
     // Asked again, since fetching the others may have moved the cache on to a later commit.
     Ok(model.get(CONFIG)?.with_file_name(""))
+}
+
+struct Model {
+    client: ApiRepo,
+    repo: Repo,
+    token: Option<String>,
+}
+
+impl Model {
+    fn new(name: &str) -> Result<Self> {
+        let token = env::var("HF_TOKEN").ok().or_else(|| Cache::from_env().token());
+        let client = ApiBuilder::from_env().with_progress(io::stderr().is_terminal());
+        let (client, repo) = (client.with_token(token.clone()).build()?, Repo::model(name.into()));
+        Ok(Self { client: client.repo(repo.clone()), repo, token })
+    }
+
+    fn get(&self, file: &str) -> Result<PathBuf> {
+        match self.client.get(file) {
+            Err(ApiError::MissingHeader(_)) => self.get_from_mirror(file),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// The client asks for a file's commit with a ranged GET, and some mirrors tell it only to HEAD.
+    fn get_from_mirror(&self, file: &str) -> Result<PathBuf> {
+        let agent = ureq::builder().try_proxy_from_env(true).timeout_read(SILENCE_LIMIT).build();
+        let request = |method| {
+            let request = agent.request(method, &self.client.url(file));
+            let authorize =
+                |it: ureq::Request, token| it.set("Authorization", &format!("Bearer {token}"));
+            self.token.iter().fold(request, authorize)
+        };
+        let (head, cache) = (request("HEAD").call()?, Cache::from_env());
+        let commit = file_name(head.header("x-repo-commit").ok_or("the hub names no commit")?)?;
+        let folder = cache.path().join(self.repo.folder_name()).join("snapshots").join(commit);
+        let (path, draft) = (folder.join(file), folder.join(format!("{}.partial", process::id())));
+        let mut body = request("GET").call()?.into_reader();
+        let mut store = || {
+            fs::create_dir_all(&folder)?;
+            io::copy(&mut body, &mut File::create(&draft)?)?;
+            fs::rename(&draft, &path)?;
+            cache.repo(self.repo.clone()).create_ref(commit)
+        };
+        store().map_err(|cause| about(&path, cause))?;
+        Ok(path)
+    }
+}
+
+/// What a server says must not lead out of the cache.
+fn file_name(name: &str) -> Result<&str> {
+    let is_plain = Path::new(name).file_name().is_some_and(|last| last == name);
+    if is_plain { Ok(name) } else { Err(format!("{name:?} is no file name").into()) }
 }

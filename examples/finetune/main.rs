@@ -4,6 +4,7 @@
 //! embedding is tied to the last one's output layer, and the loss is computed on the last.
 
 mod flags;
+mod folder;
 mod gpt2;
 mod hub;
 #[path = "../common/launch.rs"]

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::flags::Flags;
+use crate::folder::{Folder, about};
 use crate::gpt2::{self, Config, Part};
-use crate::hub::{Folder, about};
 use crate::text::{Passages, Text};
 
 pub(crate) const NORM_LIMIT: f64 = 1.0;

@@ -7,7 +7,7 @@ use gradwire::candle_core::{Device, Tensor};
 use tokenizers::Tokenizer;
 
 use crate::Result;
-use crate::hub::about;
+use crate::folder::about;
 
 /// Reads UTF-8, or what a byte-order mark says, with the line ends of Unix.
 pub(crate) fn read(path: &Path) -> Result<String> {

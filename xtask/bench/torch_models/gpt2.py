@@ -1,7 +1,8 @@
 """The steps of the example `finetune` on a model of distilgpt2's sizes, with random weights.
 
-It takes torch's quickest ways: fused attention, GELU and AdamW, and the batch in one piece. On three
-stages the tied table is kept as ours is: a sparse gradient goes to the last, and the values come back.
+It takes torch's quickest ways: fused attention, GELU and AdamW, and the batch in one piece.
+On three stages the tied table is kept as ours is: a sparse gradient goes to the last, and the
+values come back.
 """
 
 import math
