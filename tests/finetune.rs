@@ -161,7 +161,7 @@ fn a_text_reads_the_same_however_it_was_saved() {
     let flags = ["--local", "--steps=3"];
     let (clean, marked) = (desk.losses(&flags), format!("\u{feff}{}", TEXT.replace('\n', "\r\n")));
     let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [marked.into_bytes(), utf16] {
+    for bytes in [marked.into_bytes(), utf16, TEXT.replace('\n', "\r").into_bytes()] {
         fs::write(desk.path("sea.txt"), bytes).unwrap();
         assert_eq!(desk.losses(&flags), clean);
     }

@@ -16,7 +16,7 @@ pub(crate) fn read(path: &Path) -> Result<String> {
     if is_malformed {
         return Err(about(path, format!("it is not {} text: save it as UTF-8", encoding.name())));
     }
-    Ok(text.replace("\r\n", "\n"))
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Cuts where a word ends, which no token of GPT-2's spans. A tokenizer needs many times its input's memory.
