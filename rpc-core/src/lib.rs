@@ -32,6 +32,7 @@ pub use services::calls::handler::Call;
 pub use services::extension::{CallForm, CallInfo, Extension, ReplyHook};
 pub use services::group::description::{Group, LocalMeeting, MeetingPoint};
 pub use services::group::events::{GroupEvent, GroupEvents};
+pub use services::group::view::View;
 pub use services::references::{RRef, RefId};
 pub use services::snapshot::{OpenCall, Snapshot, Traffic};
 pub use services::wire::{self, Wire};

@@ -12,6 +12,7 @@ use crate::services::calls::destination::Destination;
 use crate::services::group::collective::{Meeting, Purpose};
 use crate::services::group::events::GroupEvents;
 use crate::services::group::sync;
+use crate::services::group::view::View;
 use crate::services::peer_state::PeerState;
 use crate::services::wire::Wire;
 
@@ -38,6 +39,13 @@ impl Worker {
     /// The members, by rank, this one included. A fixed group goes on listing those that are gone.
     pub fn roster(&self) -> Vec<WorkerInfo> {
         self.node.peers.members().iter().map(|member| member.info.clone()).collect()
+    }
+
+    /// The members that the group has agreed on. While they are agreeing on others, it waits for that.
+    ///
+    /// It fails once this worker is out of the group. Dropping the future ends only the wait.
+    pub async fn view(&self) -> Result<View> {
+        self.node.group.view().await
     }
 
     /// Whether this worker knows `peer` to have left or died. That never changes back.

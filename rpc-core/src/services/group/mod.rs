@@ -13,6 +13,7 @@ mod serving;
 pub(crate) mod sync;
 mod tickets;
 mod unattended;
+pub(crate) mod view;
 
 use std::future::Future;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use self::collective::Collectives;
 use self::description::Membership;
 use self::events::Announcer;
 use self::host::Host;
+use self::view::View;
 use super::calls::Calls;
 use super::calls::handler::Functions;
 use super::peer_state::PeerState;
@@ -44,6 +46,7 @@ pub(crate) struct GroupState {
     calls: Arc<Calls>,
     pub(crate) membership: Membership,
     joined: Latch<Result<()>>,
+    view: Latch<View>,
     host: Host,
     collectives: Collectives,
     pub(crate) events: Announcer,
@@ -69,6 +72,7 @@ impl GroupState {
             calls,
             membership,
             joined: Latch::default(),
+            view: Latch::default(),
             host: Host::default(),
             collectives: Collectives::default(),
             events: Announcer::default(),
@@ -87,6 +91,12 @@ impl GroupState {
         self.joined.wait().await.clone()
     }
 
+    pub(crate) async fn view(&self) -> Result<View> {
+        self.joined().await?;
+        self.tasks.check_running()?;
+        Ok(self.view.wait().await.clone())
+    }
+
     /// Says whether this was the first call.
     pub(crate) fn begin_shutdown(&self) -> bool {
         !self.shutting_down.swap(true, Ordering::SeqCst)
@@ -102,6 +112,7 @@ impl GroupState {
         let because = cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
         let error = Error::new(ErrorKind::Connection, format!("{worker} has stopped{because}"));
         self.joined.set(Err(Error::not_running(worker)));
+        self.view.get().inspect(|view| view.break_off(&Error::not_running(worker)));
         self.host.close(&error);
         self.collectives.coordinator.close(&error);
     }
@@ -130,6 +141,11 @@ pub(crate) fn on_peer_gone(group: &Arc<GroupState>, peer: &Arc<PeerState>, how: 
         group.collectives.forget(peer.info.incarnation());
     }
     group.collectives.coordinator.fail_all_with(peer.info.incarnation(), how.error());
+    if let (Some(view), Departure::Died(error)) = (group.view.get(), how)
+        && view.members().contains(&peer.info)
+    {
+        view.break_off(error);
+    }
     group.peers.note_someone_gone();
 }
 

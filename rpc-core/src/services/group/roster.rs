@@ -53,6 +53,8 @@ pub(super) fn apply(group: &Arc<GroupState>, change: Change) {
         Change::Welcome(_) if group.joined.get().is_some() => {}
         Change::Welcome(contacts) => {
             contacts.into_iter().for_each(|contact| _ = add(contact));
+            let members = group.peers.contacts().into_iter().map(|contact| contact.worker);
+            group.view.set(super::view::View::new(0, members.collect()));
             group.joined.set(Ok(()));
         }
         Change::Joined(contact) => {
