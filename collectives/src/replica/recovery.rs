@@ -88,7 +88,7 @@ fn zeros(length: u64) -> Result<Vec<u8>> {
 pub(super) async fn answer(worker: Worker, options: Options, mut last: View, status: Status) {
     loop {
         last.ended().await;
-        let Ok(session) = Session::open(&worker, &options).await else { return };
+        let Ok(session) = Session::open(&worker, &options, Some(last.number())).await else { return };
         // Those who need the answer report what goes wrong.
         let _ = session.run(session.gather(&status)).await;
         last = session.view;

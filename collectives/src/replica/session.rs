@@ -37,9 +37,13 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// Waits until the group has a view.
-    pub(super) async fn open(worker: &Worker, options: &Options) -> Result<Self> {
+    /// Waits until the group has a view after the `last`, which has ended.
+    pub(super) async fn open(worker: &Worker, options: &Options, last: Option<u64>) -> Result<Self> {
         let view = worker.view().await?;
+        // A fixed group has no other.
+        if last == Some(view.number()) {
+            view.check()?;
+        }
         let replicas = view.members().iter().filter(|member| (options.is_replica)(member));
         let name = format!("gradwire.replica/{}", options.name);
         let all = Communicator::of(worker, &view)?.among(&Vec::from_iter(replicas.cloned()))?;

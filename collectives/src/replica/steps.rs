@@ -44,6 +44,7 @@ pub struct Replica<S> {
     outcome: Option<Result<f64>>,
     /// While it has not seen the view end.
     session: Option<Arc<Session>>,
+    last_view: Option<u64>,
     members: Vec<WorkerInfo>,
     /// For each member, the shards of this step that it held when the view began.
     held: Vec<Vec<usize>>,
@@ -87,6 +88,7 @@ impl<S: State> Replica<S> {
             prepared: None,
             outcome: None,
             session: None,
+            last_view: None,
             members: Vec::new(),
             held: Vec::new(),
             end: None,
@@ -236,7 +238,8 @@ impl<S: State> Replica<S> {
             return Ok(self.session.insert(session).clone());
         }
         self.sums.lock().cancel_reductions();
-        let session = Arc::new(Session::open(&self.worker, &self.options).await?);
+        let session = Arc::new(Session::open(&self.worker, &self.options, self.last_view).await?);
+        self.last_view = Some(session.view.number());
         let statuses = session.run(session.gather(&self.status())).await?;
         match plan::plan(&statuses) {
             Plan::GoOn { steps, actions } => {
@@ -279,10 +282,14 @@ impl<S: State> Replica<S> {
         }
         match own {
             Action::Apply => self.apply().await?,
+            // It cannot happen, since a vote needs every member. `compute` would be of another step.
+            Action::Copy { .. } if self.standing == Standing::Member => {
+                let own = self.steps;
+                return Err(invalid(format!("this replica is at step {own}, others at {steps}")).into());
+            }
             Action::Copy { donor } => {
                 recovery::copy(session, (actions, donor), &mut self.state).await?;
-                self.sums.lock().clear(Vec::new());
-                (self.work, self.steps) = (Work::default(), steps);
+                self.steps = steps;
             }
             Action::Keep | Action::Leave => {}
         }

@@ -5,6 +5,7 @@
 //! the later roots reach before it asks for an earlier seed.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::{Arc, OnceLock, Weak};
 
 use candle_core::op::BackpropOp;
@@ -23,7 +24,8 @@ use crate::error::error;
 /// A graph of fewer operations can be dropped on any thread's own stack.
 const SHALLOW_OPERATIONS: usize = 4096;
 
-type Deposits = Vec<(TensorId, Gradient)>;
+/// Takes a term of a variable's gradient.
+type Sink = Rc<dyn Fn(TensorId, Gradient) -> candle_core::Result<()>>;
 
 struct Active {
     sweep: Sweep<Candle>,
@@ -34,8 +36,8 @@ struct Active {
 thread_local! {
     /// The sweep that candle is running on this thread, since it passes its ops no state.
     static ACTIVE: RefCell<Option<Active>> = const { RefCell::new(None) };
-    /// What has been deposited in the [`local_backward`] that this thread is running.
-    static LOCAL: RefCell<Option<Deposits>> = const { RefCell::new(None) };
+    /// That of the [`local_backward_into`] that this thread is running.
+    static LOCAL: RefCell<Option<Sink>> = const { RefCell::new(None) };
     /// The tensor that this thread last received, and the place in its op for its receipt. candle
     /// gives no way from a tensor to its op.
     static LAST_RECEIVED: Cell<Option<(TensorId, Weak<OnceLock<Receipt>>)>> = const { Cell::new(None) };
@@ -255,34 +257,51 @@ impl CustomOp1 for Receive {
 /// forward pass saw (see [`Saved`](gradwire_autograd_core::Saved)). Otherwise it is returned, dense, for candle to add.
 pub fn deposit(variable: &Tensor, gradient: Gradient) -> candle_core::Result<Option<Tensor>> {
     let sweep = ACTIVE.with_borrow(|active| Some(active.as_ref()?.sweep.clone()));
-    if !variable.is_variable() || sweep.is_none() && LOCAL.with_borrow(Option::is_none) {
+    let sink = LOCAL.with_borrow(Option::clone);
+    if !variable.is_variable() || sweep.is_none() && sink.is_none() {
         return gradient.to_dense().map(Some);
     }
     gradient.check_fits(variable)?;
     let (id, gradient) = (Candle::id(variable), gradient.detach());
-    match sweep {
-        Some(sweep) => sweep.deposit(id, gradient),
-        None => LOCAL.with_borrow_mut(|local| local.get_or_insert_default().push((id, gradient))),
+    match (sweep, sink) {
+        (Some(sweep), _) => sweep.deposit(id, gradient),
+        (None, Some(sink)) => sink(id, gradient)?,
+        (None, None) => {}
     }
     Ok(None)
 }
 
 /// The terms of each variable's gradient, in a pass with no worker. What is deposited stays as it is.
-pub(crate) fn local_backward(loss: &Tensor) -> candle_core::Result<Deposits> {
-    struct RestoreLocal(Option<Deposits>);
+pub(crate) fn local_backward(loss: &Tensor) -> candle_core::Result<Vec<(TensorId, Gradient)>> {
+    let terms = Rc::new(RefCell::new(Vec::new()));
+    let own = terms.clone();
+    local_backward_into(loss, move |variable, term| {
+        own.borrow_mut().push((variable, term));
+        Ok(())
+    })?;
+    Ok(terms.take())
+}
+
+/// The same, but `sink` gets what is deposited at once. The terms of candle's own ops come at the end.
+pub(crate) fn local_backward_into(
+    loss: &Tensor,
+    sink: impl Fn(TensorId, Gradient) -> candle_core::Result<()> + 'static,
+) -> candle_core::Result<()> {
+    struct RestoreLocal(Option<Sink>);
     impl Drop for RestoreLocal {
         fn drop(&mut self) {
             drop(LOCAL.replace(self.0.take()));
         }
     }
-    let _outer = (Restore(ACTIVE.take()), RestoreLocal(LOCAL.replace(Some(Vec::new()))));
+    let sink: Sink = Rc::new(sink);
+    let _outer = (Restore(ACTIVE.take()), RestoreLocal(LOCAL.replace(Some(sink.clone()))));
     on_large_stack(|| {
         let mut store = loss.backward()?;
-        let mut deposits = LOCAL.take().unwrap_or_default();
         for variable in loss.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
-            let gradient = store.remove(variable).map(|dense| Gradient::Dense(dense.detach()));
-            deposits.extend(gradient.map(|gradient| (Candle::id(variable), gradient)));
+            if let Some(dense) = store.remove(variable) {
+                sink(Candle::id(variable), Gradient::Dense(dense.detach()))?;
+            }
         }
-        Ok(deposits)
+        Ok(())
     })
 }

@@ -21,7 +21,7 @@ use gradwire_autograd_core::engine::{
 use gradwire_core::Result;
 
 pub use self::backward::deposit;
-pub(crate) use self::backward::{anchor, local_backward};
+pub(crate) use self::backward::{anchor, local_backward, local_backward_into};
 pub use self::gradient::{Gradient, Rows};
 pub use self::types::{Candle, Context, Parameter};
 use crate::error::{error, invalid};

@@ -41,6 +41,7 @@ pub use self::remote::RemoteModule;
 pub use self::stored::{LoadReport, Safetensors};
 pub use self::tying::tie;
 pub use self::weight::Weight;
+pub(crate) use self::weight::is_statistic;
 pub use self::weights::Weights;
 
 pub(crate) fn serve(builder: Builder) -> Builder {

@@ -52,7 +52,7 @@ impl Tie {
 }
 
 /// Batch norm asks for its statistics as it does for weights, but they never get gradients.
-pub(super) fn is_statistic(name: &str) -> bool {
+pub(crate) fn is_statistic(name: &str) -> bool {
     matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"))
 }
 

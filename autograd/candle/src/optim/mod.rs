@@ -3,6 +3,7 @@
 //! A [`Rule`] is the arithmetic: [`Sgd`], [`Adam`] and the others follow PyTorch's, and you can write
 //! your own. A [`DistributedOptimizer`] applies it on every worker that owns weights, from a gradient
 //! context. A [`LocalOptimizer`] applies the same code in one process, from candle's `backward`.
+//! A [`Replica`] trains either together with its copies on other workers.
 
 mod adam;
 mod adaptive;
@@ -12,6 +13,7 @@ mod gradients;
 mod groups;
 mod local;
 mod owner;
+mod replica;
 mod rule;
 mod schedule;
 mod sgd;
@@ -26,6 +28,7 @@ pub(crate) use self::apply::Slot;
 pub use self::distributed::DistributedOptimizer;
 pub use self::local::LocalOptimizer;
 pub use self::owner::serve;
+pub use self::replica::{Replica, Replicable, ShardLoss};
 pub use self::rule::{Rule, Update};
 pub use self::schedule::Schedule;
 pub use self::sgd::Sgd;
@@ -45,5 +48,5 @@ pub(crate) fn serve_built_in(builder: Builder) -> Builder {
     ];
     rules
         .into_iter()
-        .fold(owner::serve_steps(tied::serve(builder)), |builder, serve| serve(builder))
+        .fold(owner::serve_steps(tied::serve(replica::serve(builder))), |builder, serve| serve(builder))
 }

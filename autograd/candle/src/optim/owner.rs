@@ -119,7 +119,7 @@ async fn followers_terms(
     }
 }
 
-async fn all_terms(
+pub(super) async fn all_terms(
     call: &Call,
     share: &Share,
     context: Option<ContextId>,

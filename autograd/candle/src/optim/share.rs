@@ -20,7 +20,7 @@ use crate::nn::{Access, Weight};
 
 /// One owner's weights in one group, and the rule's state for them.
 pub(crate) struct Share {
-    rule: Box<dyn AnyRule>,
+    pub(super) rule: Box<dyn AnyRule>,
     pub(crate) rule_name: &'static str,
     pub(crate) state_names: Vec<&'static str>,
     pub(crate) weights: Vec<Weight>,
