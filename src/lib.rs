@@ -38,6 +38,7 @@ pub use gradwire_autograd as autograd;
 pub use gradwire_autograd::candle::{self, WorkerExt, candle_core, candle_nn};
 #[cfg(feature = "candle")]
 pub use gradwire_autograd::{checkpoint, nn, optim};
+pub use gradwire_collectives as collectives;
 pub use gradwire_core::*;
 #[cfg(feature = "nng")]
 pub use gradwire_nng as nng;
@@ -51,10 +52,11 @@ pub use gradwire_zmq as zmq;
 /// Describes a worker called `name`. Add its functions, then [`join`](Builder::join) a group.
 ///
 /// Unless told otherwise it runs on tokio, and uses the backend that the meeting address's scheme
-/// names, or else [`Backend::Auto`]. With the feature `candle` it has gradients, optimizers and the
-/// built-in tensor operators.
+/// names, or else [`Backend::Auto`]. It has [`collectives`], and with the feature `candle` gradients,
+/// optimizers and the built-in tensor operators.
 pub fn worker(name: impl Into<String>) -> Builder {
     let builder = Builder::new(name).defaults(choices::Usual).extension(trace::Tracer::new());
+    let builder = collectives::install(builder);
     #[cfg(feature = "candle")]
     let builder = candle::install(builder);
     builder
