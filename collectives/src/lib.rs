@@ -15,12 +15,13 @@
 //! ```
 
 // Each layer uses only those to its right:
-// `communicator` → `algorithms` → `exchange` → `signature` → `reduction` → `element`.
+// `replica` → `communicator` → `algorithms` → `exchange` → `signature` → `reduction` → `element`.
 mod algorithms;
 mod communicator;
 mod element;
 mod exchange;
 mod reduction;
+pub mod replica;
 mod signature;
 
 pub use communicator::Communicator;

@@ -13,6 +13,8 @@ mod local;
 mod staged;
 mod steps;
 mod text;
+#[path = "../common/threads.rs"]
+mod threads;
 
 use std::process::ExitCode;
 use std::{io, thread};
@@ -62,8 +64,8 @@ async fn run(flags: Flags) -> Result<()> {
 fn main() -> ExitCode {
     let flags: Flags = clap::Parser::parse();
     let (cores, stages) = (thread::available_parallelism().map_or(1, usize::from), flags.stages());
-    launch::use_threads(&["RAYON_NUM_THREADS"], (cores / stages).max(1));
-    launch::use_threads(&["TOKIO_WORKER_THREADS"], 1);
+    threads::use_threads(&["RAYON_NUM_THREADS"], (cores / stages).max(1));
+    threads::use_threads(&["TOKIO_WORKER_THREADS"], 1);
     tracing_subscriber::fmt().with_max_level(Level::WARN).with_writer(io::stderr).init();
     let Err(error) = gradwire::block_on(run(flags)) else { return ExitCode::SUCCESS };
     // One write, so that the lines of several ranks do not mix.

@@ -39,7 +39,7 @@ impl Dataset {
         &self,
         seed: u64,
         epoch: u32,
-    ) -> impl Iterator<Item = Result<(Tensor, Tensor)>> {
+    ) -> impl ExactSizeIterator<Item = Result<(Tensor, Tensor)>> {
         let Split { pixels, labels, width } = &self.train;
         let mut order: Vec<usize> = (0..labels.len()).collect();
         fastrand::Rng::with_seed(seed.rotate_left(32) ^ u64::from(epoch)).shuffle(&mut order);

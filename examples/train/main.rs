@@ -11,6 +11,8 @@ mod flags;
 #[path = "../common/launch.rs"]
 mod launch;
 mod local;
+#[path = "../common/threads.rs"]
+mod threads;
 
 use std::process::ExitCode;
 
@@ -136,7 +138,7 @@ async fn run(flags: Flags) -> Result<()> {
 
 fn main() -> ExitCode {
     // Each rank does one small thing at a time, so more threads only cost wake-ups.
-    launch::use_threads(
+    threads::use_threads(
         &["RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS", "ASYNC_STD_THREAD_COUNT"],
         1,
     );

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::layout::{Array, Layout};
 use super::session::Session;
 use super::sums::Sums;
-use crate::Op;
+use crate::reduction::Reduction;
 
 /// What this replica has done of a step, besides its sums. It outlasts a view.
 #[derive(Default)]
@@ -66,7 +66,7 @@ async fn tally(
         numbers.extend((0..layout.buckets.len()).map(|it| f64::from(sums.is_outdated(it))));
         numbers.extend((0..layout.places.len()).map(|it| f64::from(sums.is_used(it))));
     }
-    session.all.all_reduce(&mut numbers, Op::Sum).await?;
+    session.all.all_reduce(&mut numbers, Reduction::Sum).await?;
     // With this mean and this mean square, no replica has another number.
     let size = session.all.size() as f64;
     if numbers[..2] != [size * shards, size * shards * shards] {
@@ -135,7 +135,7 @@ pub(super) async fn vote(session: &Session, steps: u64, motion: Motion) -> Resul
     // The greatest of the complements tells the least of the numbers.
     let own = [steps, !steps, digest, !digest];
     let mut greatest = own;
-    session.all.all_reduce(&mut greatest, Op::Max).await?;
+    session.all.all_reduce(&mut greatest, Reduction::Max).await?;
     if greatest[..2] != own[..2] {
         return Err(out_of_step(&format!("they are at steps {} to {}", !greatest[1], greatest[0])));
     }

@@ -6,8 +6,10 @@ use std::ops::Range;
 use gradwire_core::{Error, ErrorKind, Result};
 use twox_hash::XxHash3_64;
 
-/// A bucket is closed once it has this much. Smaller ones start sooner, and each costs a few messages.
+/// A bucket is closed once it has this much, and so large a part has its own. Smaller ones start sooner, and each costs a few messages.
 const BUCKET_BYTES: usize = 4 << 20;
+/// So that a rare part that is used takes little along that is not.
+const RARE_BUCKET_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Precision {
@@ -128,8 +130,10 @@ impl Layout {
         let mut hasher = XxHash3_64::new();
         for (index, part) in parts.iter().enumerate() {
             let empty = Part { length: 0, ..*part };
+            let limit = if part.is_rare { RARE_BUCKET_BYTES } else { BUCKET_BYTES };
             let is_open = |it: &Bucket| {
-                Part { length: 0, ..it.shape } == empty && it.shape.bytes() < BUCKET_BYTES
+                let has_room = it.shape.bytes().max(part.bytes()) < limit;
+                Part { length: 0, ..it.shape } == empty && has_room
             };
             let bucket = buckets.iter().rposition(is_open).unwrap_or_else(|| {
                 buckets.push(Bucket { shape: empty, parts: Vec::new() });

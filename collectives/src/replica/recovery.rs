@@ -7,7 +7,7 @@ use super::options::Options;
 use super::plan::{Action, Status};
 use super::session::{Session, Stop};
 use super::totals::State;
-use crate::Communicator;
+use crate::communicator::Communicator;
 
 /// What precedes a state: whether it is one and not an error, its length, its checksum, and its digest.
 type Header = [u64; 4];
@@ -32,14 +32,14 @@ pub(super) async fn donate(
     }
     let (party, root) = party(session, actions, donor)?;
     let saved: Result<_> = async { Ok((state.save().await?, state.digest().await?)) }.await;
-    let (is_state, mut bytes, digest) = match saved {
+    let (is_state, bytes, digest) = match saved {
         Ok((bytes, digest)) => (true, bytes, digest),
         Err(cause) => (false, wire::to_bytes(&cause)?, 0),
     };
     let mut header: Header =
         [is_state.into(), bytes.len() as u64, XxHash3_64::oneshot(&bytes), digest];
     session.run(party.broadcast(&mut header, root)).await?;
-    session.run(party.broadcast(&mut bytes, root)).await
+    session.run(party.broadcast(bytes, root)).await.map(drop)
 }
 
 pub(super) async fn copy(

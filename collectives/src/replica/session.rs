@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::options::Options;
-use crate::Communicator;
+use crate::communicator::Communicator;
 
 /// The most that one replica's status or error takes.
 const MOST_NOTE_BYTES: u64 = 16 << 20;
@@ -32,7 +32,6 @@ pub(super) struct Session {
     worker: Worker,
     pub(super) view: View,
     pub(super) all: Communicator,
-    name: String,
     timeout: Option<Duration>,
 }
 
@@ -48,7 +47,7 @@ impl Session {
         let name = format!("gradwire.replica/{}", options.name);
         let all = Communicator::of(worker, &view)?.among(&Vec::from_iter(replicas.cloned()))?;
         let all = all.named(&name).timeout(options.timeout);
-        Ok(Self { worker: worker.clone(), view, all, name, timeout: options.timeout })
+        Ok(Self { worker: worker.clone(), view, all, timeout: options.timeout })
     }
 
     pub(super) fn members(&self) -> &[WorkerInfo] {
@@ -57,11 +56,11 @@ impl Session {
 
     /// Has an order of operations of its own, so replicas may start their buckets in any order.
     pub(super) fn for_bucket(&self, bucket: usize) -> Communicator {
-        self.all.named(&format!("{}/bucket {bucket}", self.name))
+        self.all.named(&format!("bucket {bucket}"))
     }
 
     pub(super) fn for_copy(&self, members: &[WorkerInfo]) -> Result<Communicator> {
-        Ok(self.all.among(members)?.named(&format!("{}/copy", self.name)))
+        Ok(self.all.among(members)?.named("copy"))
     }
 
     pub(super) fn check(&self) -> Result<(), Stop> {
@@ -76,10 +75,10 @@ impl Session {
             Either::Right(_) => return Err(Stop::ViewEnded),
         };
         self.check()?;
-        // This worker may know of a death before the group has agreed on it.
         Err(match cause.kind() {
-            ErrorKind::Connection | ErrorKind::NotRunning => self.next_view_or(cause).await,
-            _ => Stop::Failed(cause),
+            ErrorKind::Invalid | ErrorKind::Decode | ErrorKind::LimitExceeded | ErrorKind::Timeout => Stop::Failed(cause),
+            // A death may be known here, or the next view elsewhere, before this worker has that view.
+            _ => self.next_view_or(cause).await,
         })
     }
 

@@ -11,7 +11,8 @@ use gradwire_core::{Error, ErrorKind, Result, RpcFuture, Worker};
 
 use super::layout::{Array, Layout, Values};
 use super::session::Session;
-use crate::{Communicator, Op};
+use crate::communicator::Communicator;
+use crate::reduction::Reduction;
 
 #[derive(Clone, Copy, Default)]
 struct PartState {
@@ -196,8 +197,8 @@ impl Sums {
         let mut totals = state.spare.take().unwrap_or_else(|| layout.zeros());
         async move {
             match (&*sums, &mut totals) {
-                (Array::F32(own), Array::F32(out)) => all.all_reduce_into(own, out, Op::Sum).await?,
-                (Array::F64(own), Array::F64(out)) => all.all_reduce_into(own, out, Op::Sum).await?,
+                (Array::F32(own), Array::F32(out)) => all.all_reduce_into(own, out, Reduction::Sum).await.map(drop)?,
+                (Array::F64(own), Array::F64(out)) => all.all_reduce_into(own, out, Reduction::Sum).await.map(drop)?,
                 _ => unreachable!("both are arrays of one bucket"),
             }
             Ok(totals)
