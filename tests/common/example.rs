@@ -1,7 +1,7 @@
 //! Runs an example as its user would, with a time limit, and leaves no process behind.
 #![allow(dead_code, reason = "each test uses a part of it")]
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -37,11 +37,26 @@ pub(crate) struct Ended {
 
 impl Running {
     pub(crate) fn start(command: &mut Command) -> Self {
-        let piped = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut running = Self::start_with_input(command);
+        running.end_input();
+        running
+    }
+
+    /// Its input stays open, to be [told](Self::tell) something.
+    pub(crate) fn start_with_input(command: &mut Command) -> Self {
+        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = piped.process_group(0).spawn().unwrap();
         let (stdout, stderr) =
             (lines(child.stdout.take().unwrap()), lines(child.stderr.take().unwrap()));
         Self { child, deadline: Instant::now() + TIME_LIMIT, stdout, stderr, seen: Vec::new() }
+    }
+
+    pub(crate) fn tell(&mut self, text: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    pub(crate) fn end_input(&mut self) {
+        self.child.stdin = None;
     }
 
     /// Also the id of its process group.

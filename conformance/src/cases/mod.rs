@@ -26,6 +26,7 @@ mod passing;
 mod probe;
 mod references;
 mod reinit;
+mod replicas;
 mod routes;
 mod serving;
 mod snapshots;
@@ -42,6 +43,7 @@ pub(crate) fn all() -> Vec<Case> {
     let modules = [
         deaths::cases(),
         late_claims::cases(),
+        replicas::cases(),
         faults::cases(),
         foreign::cases(),
         leaving::cases(),

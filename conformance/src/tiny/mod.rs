@@ -5,6 +5,7 @@
 //!
 //! Install it with `gradwire_autograd::install::<Tiny>(builder)`.
 
+mod exact;
 mod tensor;
 
 use std::borrow::Borrow;
@@ -18,6 +19,7 @@ use gradwire_core::wire::{self, Foreign};
 use gradwire_core::{Buffer, Error, ErrorKind, Result};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
+pub use self::exact::{Exact, Term};
 use self::tensor::Op;
 pub use self::tensor::{Precision, Tensor};
 

@@ -7,7 +7,7 @@ mod inference;
 mod modules;
 mod optimizers;
 mod pipelines;
-mod team;
+pub(super) mod team;
 mod tuning;
 mod tying;
 mod wiring;

@@ -13,8 +13,8 @@ use crate::harness::{Outcome, Rig};
 
 const ADOPT: RemoteFn<(), Model> = RemoteFn::opaque("adopt");
 
-pub(super) struct Team {
-    pub(super) workers: Vec<Worker>,
+pub(crate) struct Team {
+    pub(crate) workers: Vec<Worker>,
     waiting: Arc<Mutex<Option<Model>>>,
 }
 
@@ -26,7 +26,7 @@ pub(super) struct Placed {
 }
 
 impl Team {
-    pub(super) async fn new(rig: &Rig, size: u32) -> Outcome<Self> {
+    pub(crate) async fn new(rig: &Rig, size: u32) -> Outcome<Self> {
         Self::with(rig, size, |_, builder| builder).await
     }
 
@@ -44,7 +44,7 @@ impl Team {
         Ok(Self { workers: workers.await?, waiting })
     }
 
-    pub(super) fn driver(&self) -> &Worker {
+    pub(crate) fn driver(&self) -> &Worker {
         &self.workers[0]
     }
 
@@ -57,7 +57,7 @@ impl Team {
     }
 
     /// A plain pipeline of `models`, from the second worker on.
-    pub(super) async fn chain(&self, models: impl IntoIterator<Item = Model>) -> Outcome<Pipeline> {
+    pub(crate) async fn chain(&self, models: impl IntoIterator<Item = Model>) -> Outcome<Pipeline> {
         let mut modules = Vec::new();
         for (owner, model) in (1..).zip(models) {
             modules.push(self.place(owner, model).await?.module);
@@ -151,7 +151,7 @@ pub(super) fn scaling(name: &str, first: &Tensor) -> candle_core::Result<Model> 
 }
 
 /// A linear layer and `tanh`.
-pub(super) fn dense(name: &str, inputs: usize, outputs: usize) -> candle_core::Result<Model> {
+pub(crate) fn dense(name: &str, inputs: usize, outputs: usize) -> candle_core::Result<Model> {
     Model::build(name, 1, |weights| {
         let linear = Linear::new(weights, inputs, outputs)?;
         Ok(move |x: &Tensor| linear.forward(x)?.tanh())
@@ -163,22 +163,22 @@ pub(super) fn vector(elements: &[f32]) -> Tensor {
 }
 
 /// A matrix of varied numbers between -1 and 1, which differ with `salt`.
-pub(super) fn matrix(rows: usize, columns: usize, salt: usize) -> Tensor {
+pub(crate) fn matrix(rows: usize, columns: usize, salt: usize) -> Tensor {
     let elements = (0..rows * columns).map(|index| ((index * index + 7 * salt) as f32).sin());
     vector(&Vec::from_iter(elements)).reshape((rows, columns)).expect("the sizes agree")
 }
 
-pub(super) fn flat(tensor: &Tensor) -> Vec<f64> {
+pub(crate) fn flat(tensor: &Tensor) -> Vec<f64> {
     let elements = tensor.flatten_all().and_then(|all| all.to_dtype(DType::F64)?.to_vec1());
     elements.expect("the tensor holds numbers")
 }
 
-pub(super) fn values(weights: &[Weight]) -> Vec<f64> {
+pub(crate) fn values(weights: &[Weight]) -> Vec<f64> {
     weights.iter().flat_map(|weight| flat(weight.tensor())).collect()
 }
 
 #[track_caller]
-pub(super) fn assert_close(what: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
+pub(crate) fn assert_close(what: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
     assert_eq!(actual.len(), expected.len(), "{what}");
     for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         let is_close = (actual - expected).abs() <= tolerance;
