@@ -1,6 +1,6 @@
 """Trains a small classifier on replicas that go on whoever dies.
 
-gradwire run -n 3 --restart 5 -- python data_parallel.py
+gradwire run -n 3 --restarts 5 -- python data_parallel.py
 torchrun --nproc-per-node 3 data_parallel.py
 """
 

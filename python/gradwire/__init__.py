@@ -8,10 +8,10 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["autograd", "checkpoint", "interop", "nn", "optim", "rpc", "trace"]
+__all__ = ["autograd", "checkpoint", "interop", "nn", "optim", "replica", "rpc", "trace"]
 
 if TYPE_CHECKING:
-    from . import autograd, checkpoint, interop, nn, optim, rpc, trace
+    from . import autograd, checkpoint, interop, nn, optim, replica, rpc, trace
 
 
 def __getattr__(name: str) -> ModuleType:

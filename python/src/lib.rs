@@ -5,6 +5,7 @@
 
 // Each module uses only those on the lines below its own.
 //
+//   replica
 //   joining, worker                   starting a worker, and its calls
 //   serving, reply                    the two ends of a call
 //   payload, data                     what Python's calls carry, and what Rust's do
@@ -23,6 +24,7 @@ mod memory;
 mod payload;
 mod process;
 mod reference;
+mod replica;
 mod reply;
 mod runtime;
 mod serving;
@@ -49,6 +51,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<engine::Tensor>()?;
     module.add_class::<memory::Block>()?;
     module.add_class::<reference::Reference>()?;
+    module.add_class::<replica::Replica>()?;
+    module.add_class::<replica::Shard>()?;
     module.add_class::<reply::Reply>()?;
     module.add_class::<serving::Responder>()?;
     module.add_class::<waiting::Latch>()?;

@@ -109,7 +109,7 @@ impl Replica {
         worker: &Worker,
         state: &Bound<'_, PyAny>,
         parts: Vec<(usize, bool, bool)>,
-        (name, ranks): (String, Option<Vec<u32>>),
+        team: (String, Option<Vec<u32>>),
         steps: u64,
         timeout: f64,
     ) -> PyResult<Self> {
@@ -118,6 +118,7 @@ impl Replica {
             if is_rare { part.rare() } else { part }
         };
         let (py, parts) = (state.py(), Vec::from_iter(parts.into_iter().map(part)));
+        let (name, ranks) = team;
         let options = Options::new().named(name).resuming_after(steps).timeout(limit(timeout));
         let options =
             options.among(move |it| ranks.as_ref().is_none_or(|ranks| ranks.contains(&it.rank())));

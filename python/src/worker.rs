@@ -64,6 +64,10 @@ impl Worker {
         Self { worker: Unforked::new(worker), recorder: Unforked::new(recorder) }
     }
 
+    pub(crate) fn get(&self) -> PyResult<&gradwire::Worker> {
+        self.worker.get()
+    }
+
     /// Calls `start` in the route's context, and again once there is room if the queue was full.
     /// torch's calls never fail for load.
     fn start<T>(

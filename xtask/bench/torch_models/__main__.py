@@ -18,6 +18,7 @@ from multiprocessing.connection import wait
 import gpt2
 import layers
 import pipeline
+import replicas
 import torch
 
 LIMIT_SECONDS = 120
@@ -61,7 +62,10 @@ def launch(size: int, work: Work) -> float:
     return figure.value
 
 
-def measure(case: str, local: bool, millis: int) -> float:
+def measure(case: str, local: bool, gradwire: bool, millis: int) -> float:
+    if case == "ddp-mlp":
+        work = replicas.on_gradwire if gradwire else replicas.on_gloo
+        return launch(replicas.RANKS, partial(work, millis / 1e3))
     if case == "pipeline-1f1b":
         return launch(pipeline.STAGES, partial(pipeline.steps_per_second, millis / 1e3))
     if case == "gpt2-step" and local:
@@ -75,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("case")
     parser.add_argument("--local", action="store_true")
+    parser.add_argument("--gradwire", action="store_true")
     parser.add_argument("--millis", type=int, default=300)
     # Whatever torch prints goes to standard error.
     answers = os.fdopen(os.dup(1), "w")

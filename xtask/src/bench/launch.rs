@@ -65,7 +65,7 @@ impl<'a> Launcher<'a> {
         let mut pythons = Vec::new();
         if programs.iter().any(|&program| binary(program).is_none()) {
             let environment = Environment::shared(&options.interpreter)?;
-            if programs.contains(&Program::DropIn) {
+            if chosen.iter().flat_map(|(_, all)| all).any(|system| system.is_our_python()) {
                 environment.install_package(Profile::Release)?;
             }
             for (program, arguments) in SCRIPTS.into_iter().filter(|it| programs.contains(&it.0)) {

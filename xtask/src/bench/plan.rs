@@ -39,7 +39,11 @@ impl System {
     }
 
     pub(super) fn is_ours(self) -> bool {
-        self.backend().is_some() || matches!(self, GradwireLocal | PythonTcp | PythonDefault)
+        self.backend().is_some() || self == GradwireLocal || self.is_our_python()
+    }
+
+    pub(super) fn is_our_python(self) -> bool {
+        matches!(self, PythonTcp | PythonDefault)
     }
 
     pub(super) fn is_floor(self) -> bool {
@@ -63,6 +67,7 @@ impl System {
             TorchLocal => of(Program::TorchModels, &[("", "--local")]),
             Gloo => of(Program::TorchModels, &[("", "")]),
             TorchDefault if case.name.starts_with(GPT2) => of(Program::TorchModels, &[("", "")]),
+            PythonDefault if case.name == DDP => of(Program::TorchModels, &[("", "--gradwire")]),
             PythonTcp => on_the_drop_in(TorchTcp),
             PythonDefault => on_the_drop_in(TorchDefault),
             TorchTcp if case.unit == Gigabytes => of(
@@ -198,12 +203,13 @@ impl Case {
 
     /// Whether each process computes on one thread, as torch's are told to.
     pub(super) fn has_one_compute_thread(&self) -> bool {
-        [PIPELINE, LAYER, GPT2].iter().any(|start| self.name.starts_with(start))
+        [PIPELINE, DDP, LAYER, GPT2].iter().any(|start| self.name.starts_with(start))
     }
 }
 
 pub(super) const MLP: &str = "mlp";
 const PIPELINE: &str = "pipeline-1f1b";
+const DDP: &str = "ddp-mlp";
 /// How the names of two families of cases begin.
 pub(super) const LAYER: &str = "layer-";
 pub(super) const GPT2: &str = "gpt2-";
@@ -242,6 +248,7 @@ pub(super) const CASES: &[Case] = &[
     case(MLP, PerSecond, TENSOR_SYSTEMS),
     case("lifecycle-8", Millis, TENSOR_SYSTEMS),
     case(PIPELINE, PerSecond, &[GradwireTcp, GradwireShm, Gloo]),
+    case(DDP, PerSecond, &[GradwireTcp, GradwireShm, PythonDefault, Gloo]),
     case("gpt2-step", Millis, &[GradwireShm, GradwireLocal, TorchDefault, TorchLocal]),
     case("gpt2-memory", Mebibytes, &[GradwireShm, GradwireLocal]),
     case("layer-linear", Millis, LOCAL),
@@ -304,6 +311,8 @@ pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
         ("echo-1m" | "autograd", PythonTcp) => &[Beats(TorchTcp, 2.0)],
         (MLP, PythonTcp) => &[Beats(TorchTcp, 1.5)],
         (PIPELINE, GradwireShm) => &[Beats(Gloo, 1.2)],
+        (DDP, GradwireShm) => &[Beats(Gloo, 2.0)],
+        (DDP, PythonDefault) => &[Beats(Gloo, 1.2)],
         ("gpt2-step", GradwireShm) => &[Beats(TorchDefault, 1.0)],
         ("gpt2-step", GradwireLocal) => &[Beats(TorchLocal, 1.0)],
         ("gpt2-memory", GradwireShm) => &[Beats(GradwireLocal, 1.25)],

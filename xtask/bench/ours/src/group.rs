@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use gradwire::{Address, Error, ErrorKind, Group, MeetingPoint, Runtime, Worker, async_trait};
 use harness::{Peer, Process, Sample, Stopwatch, machine_time};
 
-use crate::{Case, Options, functions, pipeline};
+use crate::{Case, Options, functions, pipeline, replicas};
 
 /// The callee's rank.
 pub const PEER: u32 = 1;
@@ -76,6 +76,9 @@ pub async fn serve(options: &Options, rank: u32) -> Result<()> {
     let mut meeting = String::new();
     io::stdin().read_line(&mut meeting)?;
     let worker = join(options, rank, meeting.trim_end().parse::<Address>()?).await?;
+    if options.case == Case::DdpMlp {
+        replicas::follow(&worker).await?;
+    }
     worker.shutdown().await?;
     println!("{}", machine_time()?.as_nanos());
     Ok(())

@@ -5,6 +5,7 @@ mod footprint;
 mod functions;
 mod group;
 mod pipeline;
+mod replicas;
 mod scaling;
 mod training;
 
@@ -50,6 +51,7 @@ enum Case {
     Optim,
     #[value(name = "pipeline-1f1b")]
     Pipeline,
+    DdpMlp,
     #[value(name = "lifecycle-8")]
     Lifecycle,
     LatencyNoPolling,
@@ -118,6 +120,7 @@ async fn measure(options: &Options) -> Result<Sample> {
         Case::Autograd => training::autograd(pair).await,
         Case::Optim => training::optim(pair).await,
         Case::Pipeline => pipeline::steps(pair).await,
+        Case::DdpMlp => replicas::steps(pair).await,
         Case::IdleCpu => footprint::idle_cpu(pair).await,
         Case::IdleMemory => footprint::idle_memory(&pair.worker, &peers).await,
         Case::AllToAll => footprint::all_to_all(&pair.worker, &peers).await,
