@@ -183,14 +183,17 @@ impl Training {
         let seen = &mut *self.seen.lock();
         let is_right = seen.alone.get(step as usize + 1).is_some_and(|(_, alone)| *alone == loss);
         self.witness.require(is_right, || format!("{me} has the loss {loss:?} in step {step}"));
-        let sides = seen.sides.entry(step).or_default();
-        // One that is dropped may still apply the step that it has voted for, together with the others.
-        for (other, theirs) in &*sides {
-            self.witness.require(theirs.contains(me) || members.contains(other), || {
-                format!("two sides go on: step {step} is made by {theirs:?} and by {members:?}")
-            });
+        seen.sides.entry(step).or_default().insert(me.clone(), members.to_vec());
+        // One that is dropped may still apply the step that it has voted for, but never a later one.
+        for (middle, sides) in &seen.sides {
+            let [before, after] = [seen.sides.range(..middle), seen.sides.range(middle + 1..)]
+                .map(|steps| BTreeSet::from_iter(steps.flat_map(|(_, sides)| sides.keys())));
+            for replica in before.intersection(&after) {
+                self.witness.require(sides.values().all(|side| side.contains(replica)), || {
+                    format!("two sides go on: {replica} does, though step {middle} was made without it")
+                });
+            }
         }
-        sides.insert(me.clone(), members.to_vec());
         self.witness.record.lock().summary.steps += 1;
     }
 
