@@ -23,7 +23,7 @@ pub mod candle {
     #[doc(inline)]
     pub use gradwire_candle::{
         Candle, Context, Gradient, OPERATOR, Operand, Operator, Parameter, Rows, WorkerExt,
-        deposit, install,
+        collectives, deposit, install,
     };
     pub use gradwire_candle::{candle_core, candle_nn};
 }

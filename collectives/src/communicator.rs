@@ -131,6 +131,11 @@ impl Communicator {
         Self { timeout: timeout.into(), ..self.clone() }
     }
 
+    /// The worker that it belongs to. This handle does not keep it running.
+    pub fn worker(&self) -> &Worker {
+        &self.team.worker
+    }
+
     /// The view that it belongs to.
     pub fn view(&self) -> &View {
         &self.team.view

@@ -9,6 +9,7 @@
 //   worker          `install` and `WorkerExt`
 //   checkpoint      saves and loads the state of optimizers
 //   optim           updates weights
+//   collectives     all-reduce and its kin on tensors
 //   nn, operators   weights, layers, models and pipelines; the operators that are called by name
 //   engine          candle as an `Engine`: its backward pass, its gradients, its tensors on the wire
 //   kernels         vectorised arithmetic on slices
@@ -18,6 +19,7 @@
 
 mod calls;
 pub mod checkpoint;
+pub mod collectives;
 mod engine;
 mod error;
 mod files;

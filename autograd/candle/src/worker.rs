@@ -1,13 +1,16 @@
 //! What a worker gains from this crate.
 
+use std::sync::Arc;
+
 use gradwire_core::{Builder, Failure, Result, Worker};
 
-use crate::engine::{Candle, Context};
+use crate::engine::{Candle, Context, SuspendingOps};
 use crate::{checkpoint, nn, operators, optim};
 
 /// Gives the worker that `builder` makes gradient contexts for candle, the built-in operators,
 /// and what it needs to own remote modules, optimizers and their checkpoints.
 pub fn install(builder: Builder) -> Builder {
+    let builder = builder.extension(Arc::new(SuspendingOps::default()));
     let builder = operators::serve(gradwire_autograd_core::install::<Candle>(builder));
     checkpoint::serve(optim::serve_built_in(nn::serve(builder)))
 }

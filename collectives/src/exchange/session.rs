@@ -180,7 +180,8 @@ impl Session {
         }
         let Some((deadline, timeout)) = self.deadline else { return Ok(()) };
         let timer = self.timer.get_or_insert_with(|| worker.runtime().sleep_until(deadline));
-        if timer.poll_unpin(cx).is_pending() {
+        // The clock is asked too, because a busy runtime fires no timers.
+        if timer.poll_unpin(cx).is_pending() && worker.runtime().now() < deadline {
             return Ok(());
         }
         let (signature, name, awaited) = (self.signature, worker.info(), &members[awaited]);

@@ -5,6 +5,7 @@ mod blob;
 mod bounds;
 mod calls;
 mod collectives;
+mod communicators;
 mod deaths;
 mod deferred;
 mod faults;
@@ -59,6 +60,7 @@ pub(crate) fn all() -> Vec<Case> {
         open_groups::cases(),
         founding::cases(),
         collectives::cases(),
+        communicators::cases(),
         stopping::cases(),
         serving::cases(),
         sync::cases(),

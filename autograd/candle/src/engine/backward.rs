@@ -5,17 +5,20 @@
 //! the later roots reach before it asks for an earlier seed.
 
 use std::cell::{Cell, RefCell};
+use std::pin::pin;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Shape, Storage, Tensor};
 use futures_util::FutureExt;
 use gradwire_autograd_core::engine::{Engine, Receipt, Sweep, TensorId, on_large_stack};
-use gradwire_core::{Error, ErrorKind, Result};
+use gradwire_core::{Error, ErrorKind, Result, block_within, try_block_on};
 use parking_lot::Mutex;
 
 use super::coroutine;
 use super::gradient::Gradient;
+use super::suspending::SuspendingOps;
 use super::types::Candle;
 use super::waiting::WaitingSweeps;
 use crate::error::error;
@@ -61,10 +64,10 @@ pub(super) async fn run(sweep: Sweep<Candle>) -> Result<()> {
         }
         return Ok(());
     }
-    if sweep.is_ready() {
+    if sweep.is_ready() && !SuspendingOps::exist_on(sweep.worker()) {
         return on_large_stack(|| differentiate(&sweep));
     }
-    // candle's backward is one call, so it keeps a stack while it waits for a seed.
+    // candle's backward is one call, so it keeps a stack while it waits for a seed or in an op.
     let operations =
         || on_large_stack(|| Ok(join(sweep.roots()).map_err(error)?.0.sorted_nodes().len()));
     let (waiting, own) = (sweep.worker_local::<WaitingSweeps>(), sweep.clone());
@@ -159,6 +162,31 @@ fn seed(sweep: &Sweep<Candle>, index: usize) -> Result<Tensor> {
         coroutine::wait(sweep.seed(index))
     })?;
     fit(seed, &sweep.roots()[index])
+}
+
+/// Waits for other workers in the `bwd` of one of the [`SuspendingOps`].
+pub(crate) fn wait_in_backward<T>(work: impl Future<Output = Result<T>>) -> candle_core::Result<T> {
+    /// How often blocked work gets to look at the clock, since this may be the runtime's only thread.
+    const SLICE: Duration = Duration::from_millis(100);
+    let mut work = pin!(work);
+    let in_sweep = with_sweep(|sweep| {
+        // Whom it waits for may be waiting for what has been sent back.
+        sweep.flush();
+        let _this = Restore(ACTIVE.take());
+        coroutine::wait(&mut work)
+    })?;
+    if let Some(output) = in_sweep {
+        return Ok(output);
+    }
+    // `try_block_on` is there to refuse in an async handler or task.
+    let blocked = try_block_on(async {
+        loop {
+            if let Some(outcome) = block_within(SLICE, &mut work) {
+                return outcome;
+            }
+        }
+    });
+    blocked.map_err(candle_core::Error::wrap)
 }
 
 /// Checks that `seed` can be the gradient of `root`, and brings it to its device.

@@ -1,13 +1,14 @@
 //! candle as an [`Engine`].
 //!
 //! Each file uses only those before it: [`types`], [`gradient`], [`coroutine`], [`waiting`],
-//! [`description`], [`backward`], [`lending`], [`wire`].
+//! [`suspending`], [`description`], [`backward`], [`lending`], [`wire`].
 
 mod backward;
 mod coroutine;
 pub(crate) mod description;
 mod gradient;
 mod lending;
+mod suspending;
 mod types;
 mod waiting;
 mod wire;
@@ -21,8 +22,9 @@ use gradwire_autograd_core::engine::{
 use gradwire_core::Result;
 
 pub use self::backward::deposit;
-pub(crate) use self::backward::{anchor, local_backward};
+pub(crate) use self::backward::{anchor, local_backward, wait_in_backward};
 pub use self::gradient::{Gradient, Rows};
+pub(crate) use self::suspending::SuspendingOps;
 pub use self::types::{Candle, Context, Parameter};
 use crate::error::{error, invalid};
 

@@ -6,7 +6,7 @@
 mod activation;
 pub(super) mod loss;
 mod norm;
-pub(super) mod record;
+pub(crate) mod record;
 
 pub use self::activation::{gelu, gelu_tanh, silu, softmax};
 pub use self::loss::{binary_cross_entropy_with_logits, cross_entropy};
