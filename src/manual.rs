@@ -31,6 +31,7 @@ pages! {
     performance = "docs/performance.md",
     pipelines = "docs/pipelines.md",
     python = "docs/python.md",
+    replicas = "docs/replicas.md",
     training = "docs/training.md",
     troubleshooting = "docs/troubleshooting.md",
     tutorial = "docs/tutorial.md",

@@ -56,7 +56,8 @@ async fn train_as_replica(job: &Job, group: Group) -> Result<()> {
             let (rows, shards) = (labels.dim(0)?, flags.shards as usize);
             let step = replica.step(shards.min(rows), |shard| {
                 let [first, end] = [shard, shard + 1].map(|it| it * rows / shards.min(rows));
-                let [images, labels] = [&images, &labels].map(|all| all.narrow(0, first, end - first));
+                let [images, labels] =
+                    [&images, &labels].map(|all| all.narrow(0, first, end - first));
                 Ok((job.loss(&images?, &labels?)?, end - first))
             });
             let loss = step.await?;

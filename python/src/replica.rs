@@ -39,7 +39,9 @@ impl replica::State for State {
         let factor = totals.weight().recip();
         let mean = |part| {
             Block::new(match totals.sum(part)? {
-                Values::F32(all) => Buffer::from_vec(all.iter().map(|it| it * factor as f32).collect()),
+                Values::F32(all) => {
+                    Buffer::from_vec(all.iter().map(|it| it * factor as f32).collect())
+                }
                 Values::F64(all) => Buffer::from_vec(all.iter().map(|it| it * factor).collect()),
             })
         };

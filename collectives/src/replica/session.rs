@@ -37,7 +37,11 @@ pub(super) struct Session {
 
 impl Session {
     /// Waits until the group has a view after the `last`, which has ended.
-    pub(super) async fn open(worker: &Worker, options: &Options, last: Option<u64>) -> Result<Self> {
+    pub(super) async fn open(
+        worker: &Worker,
+        options: &Options,
+        last: Option<u64>,
+    ) -> Result<Self> {
         let view = worker.view().await?;
         // A fixed group has no other.
         if last == Some(view.number()) {
@@ -76,7 +80,10 @@ impl Session {
         };
         self.check()?;
         Err(match cause.kind() {
-            ErrorKind::Invalid | ErrorKind::Decode | ErrorKind::LimitExceeded | ErrorKind::Timeout => Stop::Failed(cause),
+            ErrorKind::Invalid
+            | ErrorKind::Decode
+            | ErrorKind::LimitExceeded
+            | ErrorKind::Timeout => Stop::Failed(cause),
             // A death may be known here, or the next view elsewhere, before this worker has that view.
             _ => self.next_view_or(cause).await,
         })

@@ -111,7 +111,11 @@ impl<S: State> Replica<S> {
     /// If it fails anywhere, or a loss is not finite, the step fails on every replica. It then counts and
     /// changes nothing, and the next may follow. After any other error this replica is out.
     /// So it is if the future is dropped, and the others then wait until its worker stops.
-    pub async fn step<F>(&mut self, shards: usize, mut compute: impl FnMut(Shard) -> F) -> Result<f64>
+    pub async fn step<F>(
+        &mut self,
+        shards: usize,
+        mut compute: impl FnMut(Shard) -> F,
+    ) -> Result<f64>
     where
         F: Future<Output = Result<f64, Failure>>,
     {
@@ -184,7 +188,8 @@ impl<S: State> Replica<S> {
             return Ok(());
         };
         if outcome.is_ok() {
-            let totals = Totals { layout: &self.layout, buckets: &buckets, is_used: &is_used, weight };
+            let totals =
+                Totals { layout: &self.layout, buckets: &buckets, is_used: &is_used, weight };
             let applied = self.state.apply(totals).await.map_err(Failure::into_error);
             applied.map_err(|cause| cause.context(format_args!("applying step {}", self.steps)))?;
         }
@@ -267,7 +272,12 @@ impl<S: State> Replica<S> {
         Ok(self.session.insert(session).clone())
     }
 
-    async fn catch_up(&mut self, session: &Session, steps: u64, actions: &[Action]) -> Result<(), Stop> {
+    async fn catch_up(
+        &mut self,
+        session: &Session,
+        steps: u64,
+        actions: &[Action],
+    ) -> Result<(), Stop> {
         let own = actions[session.all.position()];
         if own == Action::Leave {
             return Err(invalid(
@@ -285,7 +295,9 @@ impl<S: State> Replica<S> {
             // It cannot happen, since a vote needs every member. `compute` would be of another step.
             Action::Copy { .. } if self.standing == Standing::Member => {
                 let own = self.steps;
-                return Err(invalid(format!("this replica is at step {own}, others at {steps}")).into());
+                return Err(
+                    invalid(format!("this replica is at step {own}, others at {steps}")).into()
+                );
             }
             Action::Copy { donor } => {
                 recovery::copy(session, (actions, donor), &mut self.state).await?;

@@ -197,8 +197,12 @@ impl Sums {
         let mut totals = state.spare.take().unwrap_or_else(|| layout.zeros());
         async move {
             match (&*sums, &mut totals) {
-                (Array::F32(own), Array::F32(out)) => all.all_reduce_into(own, out, Reduction::Sum).await.map(drop)?,
-                (Array::F64(own), Array::F64(out)) => all.all_reduce_into(own, out, Reduction::Sum).await.map(drop)?,
+                (Array::F32(own), Array::F32(out)) => {
+                    all.all_reduce_into(own, out, Reduction::Sum).await.map(drop)?
+                }
+                (Array::F64(own), Array::F64(out)) => {
+                    all.all_reduce_into(own, out, Reduction::Sum).await.map(drop)?
+                }
                 _ => unreachable!("both are arrays of one bucket"),
             }
             Ok(totals)

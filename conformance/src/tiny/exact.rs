@@ -88,7 +88,8 @@ impl Exact {
     fn update(&mut self, sums: [Option<Vec<f64>>; 4], weight: f64) {
         for (part, sum) in sums.into_iter().enumerate() {
             for (place, sum) in sum.into_iter().flatten().enumerate() {
-                let (own, momentum) = (&mut self.weights[part][place], &mut self.momenta[part][place]);
+                let (own, momentum) =
+                    (&mut self.weights[part][place], &mut self.momenta[part][place]);
                 *momentum = (*momentum * 7 + sum as u64 + 1) % MODULUS;
                 *own = (*own * 3 + *momentum + weight as u64) % MODULUS;
             }

@@ -48,5 +48,7 @@ pub(crate) fn serve_built_in(builder: Builder) -> Builder {
     ];
     rules
         .into_iter()
-        .fold(owner::serve_steps(tied::serve(replica::serve(builder))), |builder, serve| serve(builder))
+        .fold(owner::serve_steps(tied::serve(replica::serve(builder))), |builder, serve| {
+            serve(builder)
+        })
 }

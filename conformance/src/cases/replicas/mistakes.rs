@@ -41,7 +41,11 @@ async fn one_shards_error_ends_the_step_for_all(rig: &Rig) -> Outcome {
             fails_with(outcome, kind, &[&format!("step {step} "), "shard 4 failed on `b`", words]);
         }
     }
-    fails_with(trainees[0].replica.step(0, async |_| Ok(0.0)).await, ErrorKind::Invalid, &["not 0"]);
+    fails_with(
+        trainees[0].replica.step(0, async |_| Ok(0.0)).await,
+        ErrorKind::Invalid,
+        &["not 0"],
+    );
 
     try_join_all(trainees.iter_mut().map(|it| it.finish_after(7))).await?;
     let mut model = alone(0, 1).0;

@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use futures_util::future::{join, try_join, try_join_all};
 use gradwire_autograd::candle::candle_core::{self, DType, Device, ModuleT, Tensor};
-use gradwire_autograd::candle::candle_nn::loss::mse;
 use gradwire_autograd::candle::candle_nn;
+use gradwire_autograd::candle::candle_nn::loss::mse;
 use gradwire_autograd::nn::{Embedding, Linear, Model, Module, Pipeline, Weight, Weights};
 use gradwire_autograd::optim::{Adam, DistributedOptimizer, LocalOptimizer, Replica, SparseAdam};
 use gradwire_collectives::replica::Options;
@@ -46,7 +46,11 @@ fn network(seed: u64) -> Outcome<(Model, LocalOptimizer)> {
     Ok((Model::new(&weights, forward)?, optimizer))
 }
 
-fn loss_of(model: &Model, step: u64, (first, length): (usize, usize)) -> candle_core::Result<Tensor> {
+fn loss_of(
+    model: &Model,
+    step: u64,
+    (first, length): (usize, usize),
+) -> candle_core::Result<Tensor> {
     let tokens = (first..first + length).map(|row| (row as u32 * 3 + step as u32 * 11) % 40);
     let targets = matrix(ROWS, 1, step as usize).to_dtype(DType::F64)?.narrow(0, first, length)?;
     if length == 0 {
@@ -166,9 +170,11 @@ impl Staged {
         let weights = stages.iter().flat_map(Model::parameters).collect();
         let pipeline = team.chain(stages).await?.micro_batches(2);
         let parameters = pipeline.parameters().await?;
-        let optimizer = DistributedOptimizer::new(team.driver(), parameters, Adam::new(0.05)).await?;
+        let optimizer =
+            DistributedOptimizer::new(team.driver(), parameters, Adam::new(0.05)).await?;
         let worker = enter(rig, seat, |it| it).await?;
-        let replica = Replica::join_distributed(&worker, team.driver(), optimizer, (), Options::new());
+        let replica =
+            Replica::join_distributed(&worker, team.driver(), optimizer, (), Options::new());
         Ok(Self { replica: replica.await?, worker, team, pipeline, weights })
     }
 
@@ -191,7 +197,8 @@ impl Staged {
 
 async fn a_pipeline_that_loses_a_stage_is_replaced(rig: &Rig) -> Outcome {
     let seats = rig.seats::<2>();
-    let (mut a, mut b) = try_join(Staged::join(rig, &seats[0]), Staged::join(rig, &seats[1])).await?;
+    let (mut a, mut b) =
+        try_join(Staged::join(rig, &seats[0]), Staged::join(rig, &seats[1])).await?;
     try_join(a.train(2, false), b.train(2, false)).await?;
     let (trained, lost) = join(a.train(3, false), b.train(3, true)).await;
     fails_with(lost, ErrorKind::Connection, &["`c`"]);

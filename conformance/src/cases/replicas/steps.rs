@@ -108,7 +108,8 @@ async fn buckets_are_reduced_during_the_backward_pass(rig: &Rig) -> Outcome {
             assert_eq!(replica.state().0, [Some(2.0 * f64::from(terms)), Some(6.0)]);
         }
         // A part that gets nothing has no total, and one shard leaves a replica idle.
-        let step = replica.step(1, async |shard| Ok(shard.add(1, Values::F32(&[5.0])).map(|()| 0.0)?));
+        let step =
+            replica.step(1, async |shard| Ok(shard.add(1, Values::F32(&[5.0])).map(|()| 0.0)?));
         step.await?;
         assert_eq!(replica.state().0, [None, Some(5.0)]);
         Ok(replica.finish().await?)

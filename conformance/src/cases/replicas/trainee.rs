@@ -91,13 +91,20 @@ impl Trainee {
         Self::join_with(worker, Watched::new(worker.info().rank().into()), Options::new()).await
     }
 
-    pub(super) async fn join_with(worker: &Worker, state: Watched, options: Options) -> Result<Self> {
+    pub(super) async fn join_with(
+        worker: &Worker,
+        state: Watched,
+        options: Options,
+    ) -> Result<Self> {
         let replica = Replica::join(worker, state, &Exact::parts(), options).await?;
         Ok(Self { replica, losses: Vec::new(), shards: Vec::new() })
     }
 
     /// One on each of `workers`, after so many `steps`.
-    pub(super) async fn after<const N: usize>(workers: &[Worker; N], steps: u64) -> Result<[Self; N]> {
+    pub(super) async fn after<const N: usize>(
+        workers: &[Worker; N],
+        steps: u64,
+    ) -> Result<[Self; N]> {
         let all = try_join_all(workers.iter().map(async |worker| {
             let mut trainee = Self::join(worker).await?;
             trainee.train(steps).await.map(|()| trainee)

@@ -81,4 +81,3 @@ impl<P: Serialize + DeserializeOwned> Replica<DistributedOptimizer, P> {
         self.inner.step(shards, compute).await
     }
 }
-

@@ -98,4 +98,3 @@ fn backward(
     local_backward_into(loss, add).map_err(error)?;
     loss.detach().to_dtype(DType::F64).and_then(|it| it.reshape(())?.to_scalar()).map_err(error)
 }
-

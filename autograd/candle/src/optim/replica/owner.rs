@@ -38,8 +38,10 @@ pub(super) const SAVE: Request<(), Saved> =
 pub(super) const LOAD: Request<Saved, ()> =
     Request { remote: RemoteFn::new("gradwire.replica.load"), local: load };
 /// Gives the running statistics. If it is given others, it puts those in their place.
-pub(super) const SWAP_STATISTICS: Request<Terms, Terms> =
-    Request { remote: RemoteFn::new("gradwire.replica.statistics"), local: |share, others, _| swap_statistics(&share.weights, &others) };
+pub(super) const SWAP_STATISTICS: Request<Terms, Terms> = Request {
+    remote: RemoteFn::new("gradwire.replica.statistics"),
+    local: |share, others, _| swap_statistics(&share.weights, &others),
+};
 /// Makes these the gradients of the next step.
 pub(super) const GIVE: Request<Terms, ()> =
     Request { remote: RemoteFn::new("gradwire.replica.give"), local: give };
@@ -189,9 +191,8 @@ fn weight_at(weights: &[Weight], place: usize) -> Result<&Weight> {
 
 pub(super) fn swap_statistics(weights: &[Weight], others: &Terms) -> Result<Terms> {
     let statistics = weights.iter().enumerate().filter(|(_, it)| is_statistic(it.name()));
-    let present = statistics.map(|(place, weight)| {
-        Ok((place, Gradient::Dense(widen(&weight.values()?)?)))
-    });
+    let present =
+        statistics.map(|(place, weight)| Ok((place, Gradient::Dense(widen(&weight.values()?)?))));
     let present = present.collect::<candle_core::Result<_>>().map_err(error)?;
     for (place, values) in others {
         // A forward pass too changes them without a new version.

@@ -39,7 +39,8 @@ impl Parts {
         let mut place = |entry: Entry| {
             let length = entry.shape.iter().product();
             let part = if entry.is_f64 { Part::f64(length) } else { Part::f32(length) };
-            let part = push(if entry.is_frozen && !entry.is_statistic { part.rare() } else { part });
+            let part =
+                push(if entry.is_frozen && !entry.is_statistic { part.rare() } else { part });
             let rows = entry.shape.first().filter(|_| entry.ignores_zeros);
             Placed { part, rows_part: rows.map(|&rows| push(Part::f32(rows).rare())), entry }
         };
@@ -70,7 +71,12 @@ impl Parts {
     }
 
     /// Adds how the statistics of each share have changed.
-    pub(super) fn add_changes(&self, shard: &Shard, before: &[Terms], after: &[Terms]) -> Result<()> {
+    pub(super) fn add_changes(
+        &self,
+        shard: &Shard,
+        before: &[Terms],
+        after: &[Terms],
+    ) -> Result<()> {
         for (share, (before, after)) in zip(before, after).enumerate() {
             for ((place, before), (_, after)) in zip(before, after) {
                 let change = (after.values() - before.values()).map_err(error)?;
@@ -84,7 +90,8 @@ impl Parts {
     pub(super) fn gradients(&self, totals: Totals<'_>) -> Result<Vec<Terms>> {
         let of_share = |weights: &Vec<Placed>| {
             let mut terms = Terms::new();
-            for (place, placed) in weights.iter().enumerate().filter(|it| !it.1.entry.is_statistic) {
+            for (place, placed) in weights.iter().enumerate().filter(|it| !it.1.entry.is_statistic)
+            {
                 let Some(dense) = mean(totals, placed)? else { continue };
                 terms.push(match placed.rows_part.and_then(|part| totals.sum(part)) {
                     Some(Values::F32(came)) => (place, Gradient::Rows(rows_of(&dense, came)?)),

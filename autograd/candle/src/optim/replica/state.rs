@@ -81,7 +81,9 @@ impl sealed::Shares<'_> {
         let calls = match self.0 {
             Location::Here(shares) => {
                 let pairs = shares.iter().zip(arguments);
-                return pairs.map(|(share, it)| (request.local)(share, it, Access::Local)).collect();
+                return pairs
+                    .map(|(share, it)| (request.local)(share, it, Access::Local))
+                    .collect();
             }
             Location::OnOwners(shares) => shares.iter().zip(arguments),
         };
