@@ -5,13 +5,11 @@ use clap::Args;
 use crate::{Result, shell};
 
 #[derive(Args)]
+#[command(disable_help_flag = true)]
 pub(crate) struct Seeds {
-    /// How many seeds to run.
-    #[arg(long, default_value_t = 300)]
-    seeds: u64,
-    /// The first of them.
-    #[arg(long, default_value_t = 0)]
-    first: u64,
+    /// The simulation's own options, which `--help` lists.
+    #[arg(allow_hyphen_values = true)]
+    options: Vec<String>,
 }
 
 #[derive(Args)]
@@ -21,14 +19,14 @@ pub(crate) struct Fuzzing {
     seconds: u32,
 }
 
-pub(crate) fn simulate(Seeds { seeds, first }: &Seeds) -> Result {
+pub(crate) fn simulate(Seeds { options }: &Seeds) -> Result {
     let mut cargo = shell::cargo();
     // Optimised, but with the assertions, the overflow checks and the dependencies of a test build.
     for package in ["gradwire-core", "gradwire-autograd-core", "gradwire-simulation"] {
         cargo.arg(format!("--config=profile.dev.package.{package}.opt-level=2"));
     }
     cargo.args(["run", "-p", "gradwire-simulation", "--"]);
-    shell::run(cargo.args([format!("--seeds={seeds}"), format!("--first={first}")]))
+    shell::run(cargo.args(options))
 }
 
 /// Runs libFuzzer, which needs a C++ compiler, with the instrumentation that stable Rust has.

@@ -1,6 +1,6 @@
 //! A runtime on one thread. It picks among ready tasks at random, and moves the clock when none is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -14,10 +14,10 @@ use futures_util::future::{AbortHandle, Abortable};
 use gradwire_core::{BoxFuture, Readiness, Runtime};
 use parking_lot::Mutex;
 
-/// More polls than any run needs, so that a livelock ends.
+/// More polls at one instant than any run needs, so that a livelock ends.
 const MAX_POLLS: u64 = 1_000_000;
 
-/// A machine, or else the script that directs them.
+/// A process, or else the script that directs them.
 pub(crate) type Host = usize;
 pub(crate) const DIRECTOR: Host = usize::MAX;
 
@@ -34,6 +34,9 @@ struct State {
     ready: Vec<u64>,
     timers: BTreeMap<(Duration, u64), Waker>,
     frozen_until: BTreeMap<Host, Duration>,
+    /// Each process is alone on its machine, but for these.
+    machines: BTreeMap<Host, usize>,
+    ended: BTreeSet<Host>,
     history: DefaultHasher,
 }
 
@@ -68,6 +71,8 @@ impl Executor {
             ready: Vec::new(),
             timers: BTreeMap::new(),
             frozen_until: BTreeMap::new(),
+            machines: BTreeMap::new(),
+            ended: BTreeSet::new(),
             history: DefaultHasher::new(),
         })))
     }
@@ -132,6 +137,15 @@ impl Executor {
         state.frozen_until.insert(host, until);
     }
 
+    /// Puts a process on a machine, where the others can see it [end](Self::end).
+    pub(crate) fn place(&self, host: Host, machine: usize) {
+        self.0.lock().machines.insert(host, machine);
+    }
+
+    pub(crate) fn end(&self, host: Host) {
+        self.0.lock().ended.insert(host);
+    }
+
     /// Runs until `script` has ended, or says that it did not by `limit`.
     pub(crate) fn run<T: Send + 'static>(
         &self,
@@ -141,10 +155,10 @@ impl Executor {
         let output = Arc::new(Mutex::new(None));
         let slot = output.clone();
         self.spawn(DIRECTOR, Box::pin(async move { *slot.lock() = Some(script.await) }));
-        for _ in 0..MAX_POLLS {
-            if output.lock().is_some() || self.elapsed() > limit || !self.step() {
-                break;
-            }
+        let (mut instant, mut polls) = (Duration::ZERO, 0);
+        while output.lock().is_none() && instant <= limit && polls < MAX_POLLS && self.step() {
+            let now = self.elapsed();
+            (instant, polls) = (now, if now == instant { polls + 1 } else { 0 });
         }
         let output = output.lock().take();
         output.ok_or_else(|| format!("something is still waiting after {:?}", self.elapsed()))
@@ -215,6 +229,17 @@ impl Runtime for HostRuntime {
     fn fill_random(&self, bytes: &mut [u8]) -> io::Result<()> {
         self.0.rng().fill(bytes);
         Ok(())
+    }
+
+    fn process(&self) -> Option<String> {
+        Some(self.1.to_string())
+    }
+
+    fn has_process_ended(&self, process: &str) -> bool {
+        let State { machines, ended, .. } = &*self.0.0.lock();
+        let is_near =
+            |host| machines.get(&host).is_some_and(|it| machines.get(&self.1) == Some(it));
+        process.parse().is_ok_and(|host| ended.contains(&host) && is_near(host))
     }
 
     fn every(

@@ -122,7 +122,8 @@ fn stage<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
     scene: impl FnOnce([Worker; 3], Arc<Tap>, Network) -> F + Send + 'static,
 ) -> Result<T, String> {
     let executor = Executor::new(0);
-    let (network, tap) = (Network::new(&executor, Duration::ZERO), Arc::new(Tap::default()));
+    let (network, tap) =
+        (Network::new(&executor, Duration::ZERO..=Duration::ZERO), Arc::new(Tap::default()));
     let mut limits = Limits::default();
     limits.message_bytes = 1 << 20;
     let joining = [0, 1, 2].map(|rank| {

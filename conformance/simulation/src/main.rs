@@ -4,12 +4,13 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{panic, thread};
 
-use clap::Parser;
-use gradwire_simulation::{Summary, simulate};
+use clap::{Parser, ValueEnum};
+use gradwire_simulation::{Summary, scale, simulate, simulate_views};
 use parking_lot::Mutex;
 
 /// Simulates a group of workers, once for each seed.
 #[derive(Parser)]
+#[command(bin_name = "cargo xtask sim")]
 struct Options {
     /// How many seeds to run.
     #[arg(long, default_value_t = 300)]
@@ -17,32 +18,74 @@ struct Options {
     /// The first of them.
     #[arg(long, default_value_t = 0)]
     first: u64,
+    /// What to run [default: each].
+    #[arg(long)]
+    scenario: Option<Scenario>,
+    /// Instead, counts the rounds and bytes of groups of these sizes.
+    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(3..))]
+    workers: Vec<u32>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Scenario {
+    /// Calls, references and gradients.
+    Calls,
+    /// Views and barriers, while members die, join and are cut off.
+    Views,
+}
+
+impl Scenario {
+    fn run(self, seed: u64) -> Result<Summary, String> {
+        match self {
+            Self::Calls => simulate(seed),
+            Self::Views => simulate_views(seed),
+        }
+    }
 }
 
 fn main() -> ExitCode {
-    let Options { seeds, first } = Options::parse();
+    let Options { seeds, first, scenario, workers } = Options::parse();
+    let scenarios = scenario.as_ref().map_or(Scenario::value_variants(), std::slice::from_ref);
+    let passed = if workers.is_empty() {
+        scenarios.iter().filter(|scenario| !run_seeds(**scenario, first, seeds)).count() == 0
+    } else {
+        workers.into_iter().all(show_costs)
+    };
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn show_costs(workers: u32) -> bool {
+    let costs = scale::measure(workers).inspect_err(|error| println!("{workers} workers: {error}"));
+    for (what, scale::Cost { rounds, bytes }) in costs.iter().flatten() {
+        println!("{workers:5} workers  {what:10} {rounds:3} rounds {bytes:9} bytes");
+    }
+    costs.is_ok()
+}
+
+fn run_seeds(scenario: Scenario, first: u64, seeds: u64) -> bool {
+    let name = scenario.to_possible_value().unwrap_or_default();
+    let name = name.get_name();
     let (next, failed, total) =
         (AtomicU64::new(0), AtomicU64::new(0), Mutex::new(Summary::default()));
-    let run_seeds = || {
+    let run_some = || {
         let mut take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|taken| *taken < seeds);
         for seed in std::iter::from_fn(&mut take).map(|taken| first.wrapping_add(taken)) {
-            match panic::catch_unwind(|| simulate(seed))
+            match panic::catch_unwind(|| scenario.run(seed))
                 .unwrap_or_else(|_| Err("it panicked".into()))
             {
                 Ok(summary) => total.lock().add(&summary),
                 Err(violation) => {
                     failed.fetch_add(1, Ordering::Relaxed);
-                    println!(
-                        "seed {seed}: {violation}\n  replay: cargo xtask sim --first {seed} --seeds 1"
-                    );
+                    let replay = format!("--scenario {name} --first {seed} --seeds 1");
+                    println!("seed {seed}: {violation}\n  replay: cargo xtask sim {replay}");
                 }
             }
         }
     };
     let threads = thread::available_parallelism().map_or(1, usize::from);
-    thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(run_seeds))));
+    thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(run_some))));
 
     let failed = failed.into_inner();
-    println!("{}\n{} passed, {failed} failed", total.lock(), seeds - failed);
-    if failed == 0 && seeds > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    println!("{name}: {}\n{} passed, {failed} failed", total.lock(), seeds - failed);
+    failed == 0 && seeds > 0
 }

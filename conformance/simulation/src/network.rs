@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -25,10 +26,13 @@ pub(crate) struct Network {
 
 struct State {
     rng: Rng,
-    longest_delay: Duration,
+    delays: RangeInclusive<Duration>,
     listeners: BTreeMap<String, Backlog>,
     wires: Vec<Weak<Mutex<Wire>>>,
     partitioned_until: BTreeMap<[Host; 2], Duration>,
+    refusing_until: BTreeMap<[Host; 2], Duration>,
+    /// How many bytes each host has sent and been sent.
+    traffic: BTreeMap<Host, usize>,
 }
 
 struct Backlog {
@@ -61,10 +65,11 @@ impl Direction {
 }
 
 impl Network {
-    pub(crate) fn new(executor: &Executor, longest_delay: Duration) -> Self {
-        let (listeners, wires, partitioned_until) = Default::default();
+    pub(crate) fn new(executor: &Executor, delays: RangeInclusive<Duration>) -> Self {
+        let (listeners, wires, partitioned_until, refusing_until, traffic) = Default::default();
+        let rng = executor.rng();
         let state =
-            State { rng: executor.rng(), longest_delay, listeners, wires, partitioned_until };
+            State { rng, delays, listeners, wires, partitioned_until, refusing_until, traffic };
         Self { executor: executor.clone(), state: Arc::new(Mutex::new(state)) }
     }
 
@@ -78,10 +83,34 @@ impl Network {
         self.state.lock().partitioned_until.insert(hosts, self.executor.elapsed() + duration);
     }
 
+    /// Resets the connections between two hosts and refuses new ones for a while, as a firewall may.
+    pub(crate) fn refuse(&self, mut hosts: [Host; 2], duration: Duration) {
+        hosts.sort_unstable();
+        let now = self.executor.elapsed();
+        self.state.lock().refusing_until.insert(hosts, now + duration);
+        for wire in self.wires() {
+            let wire = &mut *wire.lock();
+            if wire.hosts == hosts || wire.hosts == [hosts[1], hosts[0]] {
+                for direction in &mut wire.directions {
+                    direction.segments.clear();
+                    direction.end(now);
+                }
+            }
+        }
+    }
+
+    /// The most bytes that any host has sent and been sent since this was last asked.
+    pub(crate) fn take_most_traffic(&self) -> usize {
+        std::mem::take(&mut self.state.lock().traffic).into_values().max().unwrap_or(0)
+    }
+
+    fn wires(&self) -> Vec<Arc<Mutex<Wire>>> {
+        self.state.lock().wires.iter().filter_map(Weak::upgrade).collect()
+    }
+
     /// Breaks one connection. Some of what was on its way still arrives, and each end notices in its own time.
     pub(crate) fn break_any(&self, rng: &mut Rng) {
-        let wires: Vec<_> = self.state.lock().wires.iter().filter_map(Weak::upgrade).collect();
-        let Some(wire) = rng.choice(wires) else { return };
+        let Some(wire) = rng.choice(self.wires()) else { return };
         for direction in &mut wire.lock().directions {
             direction.segments.truncate(rng.usize(..=direction.segments.len()));
             direction.end(self.executor.elapsed() + Duration::from_micros(rng.u64(..30_000)));
@@ -93,7 +122,8 @@ impl Network {
         hosts.sort_unstable();
         let (now, mut state) = (self.executor.elapsed(), self.state.lock());
         // Most delays are short and a few are long, which is what reorders traffic between links.
-        let delay = state.longest_delay.mul_f64(state.rng.f64().powi(6));
+        let (shortest, longest) = state.delays.clone().into_inner();
+        let delay = shortest + (longest - shortest).mul_f64(state.rng.f64().powi(6));
         state.partitioned_until.get(&hosts).map_or(now, |until| now.max(*until)) + delay
     }
 
@@ -141,9 +171,13 @@ impl Transport for Simulated {
         to: &Endpoint,
     ) -> io::Result<Box<dyn Connection>> {
         let (network, name) = (&self.0, name_of(to)?);
-        let mut state = network.state.lock();
+        let (now, state) = (network.executor.elapsed(), &mut *network.state.lock());
         let backlog = state.listeners.get_mut(name).ok_or(io::ErrorKind::ConnectionRefused)?;
         let hosts = [self.1, backlog.host];
+        let pair = [self.1.min(backlog.host), self.1.max(backlog.host)];
+        if state.refusing_until.get(&pair).is_some_and(|until| *until > now) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
         let wire = Arc::new(Mutex::new(Wire { hosts, directions: Default::default() }));
         let [near, far] =
             [0, 1].map(|side| End { network: network.clone(), wire: wire.clone(), side });
@@ -202,6 +236,9 @@ impl Connection for End {
         let (taken, mut segment) = (self.network.some_of(offered.min(room)), Vec::new());
         for slice in bytes {
             segment.extend_from_slice(&slice[..slice.len().min(taken - segment.len())]);
+        }
+        for host in hosts {
+            *self.network.state.lock().traffic.entry(host).or_default() += taken;
         }
         outgoing.segments.push_back((self.network.arrival(hosts), segment));
         outgoing.receiver.take().into_iter().for_each(Waker::wake);

@@ -42,7 +42,8 @@ pub fn simulate(seed: u64) -> Result<Summary, String> {
 
 async fn script(witness: Arc<Witness>) -> Result<()> {
     let (executor, mut rng) = (&witness.executor, witness.executor.rng());
-    let network = Network::new(executor, Duration::from_micros(rng.u64(100..40_000)));
+    let network =
+        Network::new(executor, Duration::ZERO..=Duration::from_micros(rng.u64(100..40_000)));
     let weather = [Weather::Calm, Weather::Rough, Weather::Rough, Weather::Deadly, Weather::Deadly]
         [rng.usize(..5)];
     let size = rng.u32(2..=5);

@@ -25,6 +25,14 @@ pub struct Summary {
     pub cancelled_replies: u64,
     /// Members that left an open group while they were being called.
     pub departures: u64,
+    /// Views that a changing group agreed on.
+    pub views: u64,
+    /// Workers that joined a group that was running.
+    pub newcomers: u64,
+    /// Workers that stopped for want of a quorum.
+    pub minorities: u64,
+    /// Barriers and all-gathers that a worker of a changing group passed.
+    pub rounds: u64,
     /// Sums up which task ran when.
     pub fingerprint: u64,
 }
@@ -42,11 +50,15 @@ impl Summary {
         self.panics += other.panics;
         self.cancelled_replies += other.cancelled_replies;
         self.departures += other.departures;
+        self.views += other.views;
+        self.newcomers += other.newcomers;
+        self.minorities += other.minorities;
+        self.rounds += other.rounds;
         self.fingerprint ^= other.fingerprint;
     }
 
     /// Each count, and what it counts.
-    pub fn counts(&self) -> [(u64, &'static str); 10] {
+    pub fn counts(&self) -> [(u64, &'static str); 14] {
         [
             (self.calls, "calls"),
             (self.failed_calls, "failed calls"),
@@ -58,13 +70,18 @@ impl Summary {
             (self.panics, "destructors that panicked"),
             (self.cancelled_replies, "cancelled large replies"),
             (self.departures, "departures under load"),
+            (self.views, "views"),
+            (self.newcomers, "newcomers"),
+            (self.minorities, "workers without a quorum"),
+            (self.rounds, "rounds in changing groups"),
         ]
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let counts = self.counts().map(|(count, what)| format!("{count} {what}"));
+        let counts = self.counts().into_iter().filter(|(count, _)| *count > 0);
+        let counts = Vec::from_iter(counts.map(|(count, what)| format!("{count} {what}")));
         write!(f, "{}; fingerprint {:016x}", counts.join(", "), self.fingerprint)
     }
 }

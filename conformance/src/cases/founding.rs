@@ -10,7 +10,9 @@ use gradwire_core::{
 use parking_lot::Mutex;
 
 use super::probe::*;
-use crate::harness::{Case, Fault, Outcome, Rig, Seat, case, eventually, fails_with, family};
+use crate::harness::{
+    Case, Fault, Outcome, Rig, Seat, case, eventually, fails_with, family, within,
+};
 
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
@@ -115,12 +117,16 @@ async fn group_grows_after_its_founder_has_died(rig: &Rig) -> Outcome {
 async fn newcomer_hears_of_a_member_that_was_leaving(rig: &Rig) -> Outcome {
     let registry = Registry::new(rig);
     let (b, c) = (registry.enter(rig, 1).await?, registry.enter(rig, 2).await?);
-    let news = rig.faults().on_request("c", "gradwire.group.update", Fault::Hold, 1);
+    let news = rig.faults().on_request("c", "gradwire.group.agree", Fault::Hold, 1);
     let coming = async {
         news.hits().reached(1).await;
-        let entered = registry.enter(rig, 3).await;
+        let mut entering = Box::pin(registry.enter(rig, 3));
+        let early = within(BRIEF, &mut entering).await;
         drop(news);
-        entered
+        match early {
+            Some(entered) => entered,
+            None => entering.await,
+        }
     };
     let (left, d) = join(c.shutdown(), coming).await;
     left?;

@@ -7,6 +7,7 @@ mod calls;
 mod collectives;
 mod deaths;
 mod deferred;
+mod elastic;
 mod faults;
 mod flow;
 mod foreign;
@@ -34,6 +35,8 @@ mod strangers;
 mod sync;
 mod traces;
 mod training;
+mod trees;
+mod views;
 
 use crate::harness::Case;
 
@@ -41,6 +44,7 @@ pub(crate) fn all() -> Vec<Case> {
     // Those that wait out a silence limit come first, so that others run meanwhile.
     let modules = [
         deaths::cases(),
+        elastic::cases(),
         late_claims::cases(),
         faults::cases(),
         foreign::cases(),
@@ -59,6 +63,8 @@ pub(crate) fn all() -> Vec<Case> {
         open_groups::cases(),
         founding::cases(),
         collectives::cases(),
+        trees::cases(),
+        views::cases(),
         stopping::cases(),
         serving::cases(),
         sync::cases(),

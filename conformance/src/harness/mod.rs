@@ -3,6 +3,7 @@
 mod case;
 mod counted;
 mod faults;
+mod firewall;
 mod jam;
 mod logs;
 mod perform;
@@ -15,6 +16,7 @@ mod waiting;
 
 pub(crate) use case::{Case, Outcome, case, family};
 pub(crate) use faults::{Fault, Frames};
+pub(crate) use firewall::{Firewall, Policy};
 pub(crate) use jam::Jam;
 pub(crate) use perform::perform;
 pub(crate) use process::{Orders, Process};

@@ -88,8 +88,13 @@ impl Rig {
     pub(crate) fn many_seats(&self, size: u32) -> Vec<Seat> {
         let host_at = self.subject.address(&self.endpoint());
         let meeting = Noticeboard { host_at, file: self.dir().join(self.label()) };
-        let seat =
-            |rank| Seat { rank, size: Some(size), part: String::new(), meeting: meeting.clone() };
+        let seat = |rank| Seat {
+            rank,
+            size: Some(size),
+            is_elastic: false,
+            part: String::new(),
+            meeting: meeting.clone(),
+        };
         (0..size).map(seat).collect()
     }
 

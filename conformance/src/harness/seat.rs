@@ -13,6 +13,7 @@ pub(crate) struct Seat {
     pub(crate) rank: u32,
     /// `None` in an open group.
     pub(crate) size: Option<u32>,
+    pub(crate) is_elastic: bool,
     /// Tells a process what to do, if the case has more than one use for processes.
     pub(crate) part: String,
     pub(crate) meeting: Noticeboard,
@@ -33,12 +34,17 @@ impl Seat {
         Self { size: None, ..self }
     }
 
+    pub(crate) fn elastic(self) -> Self {
+        Self { is_elastic: true, ..self }
+    }
+
     pub(crate) fn group(&self) -> Group {
         self.group_at(self.meeting.clone())
     }
 
     pub(crate) fn group_at(&self, meeting: impl MeetingPoint) -> Group {
         let group = match self.size {
+            Some(size) if self.is_elastic => Group::elastic(meeting, self.rank, size),
             Some(size) => Group::fixed(meeting, self.rank, size),
             None => Group::open(meeting, self.rank),
         };

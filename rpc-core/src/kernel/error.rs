@@ -63,9 +63,12 @@ pub enum ErrorKind {
     Io,
     /// A handler or a task panicked.
     Panic,
+    /// This worker's side of an elastic group may not go on, since another side may be doing so.
+    NoQuorum = 17,
     /// A handler or a task failed with an error of its own.
+    // serde wants it last, and programs may have cast it to its number.
     #[serde(other)]
-    Failed,
+    Failed = 16,
 }
 
 /// A failure: its kind, the call that it ended, and whether that call may have run.

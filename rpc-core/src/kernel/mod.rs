@@ -15,6 +15,7 @@ pub(crate) mod latch;
 pub(crate) mod message;
 mod pages;
 pub(crate) mod pool;
+mod process;
 pub(crate) mod runtime;
 pub(crate) mod scope;
 pub(crate) mod settings;

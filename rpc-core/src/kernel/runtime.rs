@@ -40,6 +40,18 @@ pub trait Runtime: Send + Sync + 'static {
         Ok(getrandom::fill(bytes)?)
     }
 
+    /// A name for this process, by which others can tell that it [has ended](Self::has_process_ended).
+    /// The default has one only on Linux.
+    fn process(&self) -> Option<String> {
+        super::process::own()
+    }
+
+    /// Whether a [process](Self::process) is certainly gone. An elastic group drops its workers without
+    /// a quorum, so when in doubt the answer is no. The default knows of this machine's.
+    fn has_process_ended(&self, process: &str) -> bool {
+        super::process::has_ended(process)
+    }
+
     /// Wakes the running task again, if possible only after the other tasks that are ready.
     fn wake_when_idle(&self, waker: &Waker) {
         waker.wake_by_ref();

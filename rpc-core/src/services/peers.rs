@@ -91,16 +91,20 @@ impl Peers {
         self.directory.read().members_by_rank.values().map(|member| member.1.clone()).collect()
     }
 
-    /// Adds a member, and says whether it is new.
-    pub(crate) fn add_member(&self, contact: Contact) -> bool {
-        let state = self.get_or_insert(&contact.worker);
-        let (peer, mut directory) = (&state.info, self.directory.write());
-        for other in directory.known.values().filter(|other| other.info.name() == peer.name()) {
-            other.superseded.store(other.info != *peer, Ordering::Relaxed);
+    pub(crate) fn add_members(&self, contacts: Vec<Contact>) {
+        let states = Vec::from_iter(contacts.iter().map(|it| self.get_or_insert(&it.worker)));
+        let Directory { known, members_by_rank, members_by_name, .. } =
+            &mut *self.directory.write();
+        let added = FxHashMap::from_iter(states.iter().map(|it| (it.info.name(), &it.info)));
+        for other in known.values() {
+            if let Some(&added) = added.get(other.info.name()) {
+                other.superseded.store(other.info != *added, Ordering::Relaxed);
+            }
         }
-        directory.members_by_name.insert(peer.name().to_owned(), state.clone());
-        let before = directory.members_by_rank.insert(peer.rank(), (state.clone(), contact));
-        before.is_none_or(|(before, _)| before.info != *peer)
+        for (state, contact) in states.iter().zip(contacts) {
+            members_by_name.insert(state.info.name().to_owned(), state.clone());
+            members_by_rank.insert(state.info.rank(), (state.clone(), contact));
+        }
     }
 
     pub(crate) fn is_member(&self, peer: &WorkerInfo) -> bool {

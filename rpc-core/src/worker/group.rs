@@ -9,7 +9,7 @@ use crate::kernel::error::{Error, Result};
 use crate::kernel::identity::WorkerInfo;
 use crate::kernel::runtime::deadline_after;
 use crate::services::calls::destination::Destination;
-use crate::services::group::collective::{Meeting, Purpose};
+use crate::services::group::collective::{Entry, Purpose};
 use crate::services::group::events::GroupEvents;
 use crate::services::group::sync;
 use crate::services::group::view::View;
@@ -21,6 +21,9 @@ use crate::services::wire::Wire;
 /// The members of a barrier, an all-gather or a `sync` must each enter the same number of them. One
 /// fails for all of them when the first timeout ends, or when one of them is gone, and the error says
 /// who is missing.
+///
+/// In an open or elastic group, one of the whole group belongs to a [`View`]. If members come or go when
+/// some have entered it and others have not, it fails for all of them, those who enter it later included.
 ///
 /// One counts as entered from the first poll of its future, and goes on if that is dropped. While
 /// 1,024 such wait for other members, or their values fill [`queue_bytes`](crate::Limits::queue_bytes),
@@ -43,7 +46,8 @@ impl Worker {
 
     /// The members that the group has agreed on. While they are agreeing on others, it waits for that.
     ///
-    /// It fails once this worker is out of the group. Dropping the future ends only the wait.
+    /// It fails if this worker has lost a member and no further view will come: in a fixed group, or
+    /// without a [quorum](crate::ErrorKind::NoQuorum). Dropping the future ends only the wait.
     pub async fn view(&self) -> Result<View> {
         self.node.group.view().await
     }
@@ -62,11 +66,9 @@ impl Worker {
     ///
     /// Dropping the future ends only this worker's wait: it still counts as having arrived.
     pub async fn barrier(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        let (members, deadline) = (self.node.peers.members(), self.deadline(timeout));
-        Meeting::begin(&self.node.group, Purpose::Barrier, members, deadline)?
-            .exchange(())
+        Entry::new(&self.node.group, Purpose::Barrier, None, self.deadline(timeout))?
+            .barrier()
             .await
-            .map(drop)
     }
 
     /// A barrier for some `members`, this worker among them. The others need do nothing.
@@ -77,11 +79,8 @@ impl Worker {
         members: &[WorkerInfo],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<()> {
-        let members = self.described(members)?;
-        Meeting::begin(&self.node.group, Purpose::Barrier, members, self.deadline(timeout))?
-            .exchange(())
-            .await
-            .map(drop)
+        let (members, deadline) = (Some(self.described(members)?), self.deadline(timeout));
+        Entry::new(&self.node.group, Purpose::Barrier, members, deadline)?.barrier().await
     }
 
     /// Contributes `value`, and gives every member's, by name.
@@ -95,7 +94,7 @@ impl Worker {
         value: T,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<BTreeMap<String, T>> {
-        self.gather(self.node.peers.members(), value, self.deadline(timeout)).await
+        self.gather(None, value, self.deadline(timeout)).await
     }
 
     /// An [all-gather](Self::all_gather) for some `members`, this worker among them.
@@ -107,16 +106,16 @@ impl Worker {
         value: T,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<BTreeMap<String, T>> {
-        self.gather(self.described(members)?, value, self.deadline(timeout)).await
+        self.gather(Some(self.described(members)?), value, self.deadline(timeout)).await
     }
 
     async fn gather<T: Wire<M>, M>(
         &self,
-        members: Vec<Arc<PeerState>>,
+        members: Option<Vec<Arc<PeerState>>>,
         value: T,
         deadline: Option<Instant>,
     ) -> Result<BTreeMap<String, T>> {
-        let values = Meeting::begin(&self.node.group, Purpose::AllGather, members, deadline)?
+        let values = Entry::new(&self.node.group, Purpose::AllGather, members, deadline)?
             .exchange(value)
             .await?;
         Ok(values.into_iter().map(|(member, value)| (member.name().to_owned(), value)).collect())
@@ -135,7 +134,7 @@ impl Worker {
     /// Stops in good order. The worker serves calls until then, and is stopped whatever the outcome.
     ///
     /// In a fixed group it waits until all members have asked to stop and all work has ended, then
-    /// releases every reference. It fails, naming it, if a member is dead. In an open group it waits
+    /// releases every reference. It fails, naming it, if a member is dead. In any other group it waits
     /// only for this worker's own work, and refuses calls once that which it had at first has ended.
     /// Replies that are on their way are delivered. A second call returns at once. Dropping the future stops the
     /// worker abruptly.
@@ -152,14 +151,14 @@ impl Worker {
 
     /// Serves calls until this worker is stopped, and then [shuts down](Self::shutdown).
     ///
-    /// In a fixed group that is when the others have shut down. In an open one it is when a member
+    /// In a fixed group that is when the others have shut down. In any other it is when a member
     /// [asks it to stop](Self::ask_to_stop), when a clone of it stops, or when it is left alone in a
-    /// group that nobody can join any more. Dropping the future stops the worker abruptly.
+    /// group that nobody can join any more or has no quorum. Dropping the future stops the worker abruptly.
     pub async fn serve_until_stopped(&self) -> Result<()> {
         shutdown::serve_until_stopped(&self.node).await
     }
 
-    /// Ends the [`serve_until_stopped`](Self::serve_until_stopped) of a member of an open group, which
+    /// Ends the [`serve_until_stopped`](Self::serve_until_stopped) of a member of an open or elastic group, which
     /// may be this worker. It does not wait for that member to leave.
     ///
     /// Dropping the future cancels the request.

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use super::node::{Node, StopOnDrop};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::runtime::until;
-use crate::services::group::collective::Purpose;
 use crate::services::group::description::Membership;
 use crate::services::group::sync::{quiesce, refuse_from_within};
 
@@ -23,7 +22,7 @@ pub(super) async fn shutdown(node: &Arc<Node>, deadline: Option<Instant>) -> Res
     let _stop = StopOnDrop(node.clone());
     let outcome = match node.group.membership {
         Membership::Fixed { .. } => stop_together(node, deadline).await,
-        Membership::Open | Membership::Visitor => {
+        Membership::Open | Membership::Elastic { .. } | Membership::Visitor => {
             let late = || {
                 Err(Error::new(
                     ErrorKind::Timeout,
@@ -45,7 +44,7 @@ pub(super) async fn shutdown(node: &Arc<Node>, deadline: Option<Instant>) -> Res
 pub(super) async fn serve_until_stopped(node: &Arc<Node>) -> Result<()> {
     refuse_from_within(&node.group, "serve_until_stopped")?;
     let _stop = StopOnDrop(node.clone());
-    if node.group.membership == Membership::Open {
+    if node.group.membership.changes() {
         node.group.end_of_service().await;
     }
     shutdown(node, None).await?;
@@ -63,14 +62,14 @@ pub(super) async fn leave(node: &Arc<Node>, cause: Option<Error>) {
 }
 
 async fn stop_together(node: &Arc<Node>, deadline: Option<Instant>) -> Result<()> {
-    quiesce(&node.group, Purpose::Shutdown, deadline).await?;
+    quiesce(&node.group, deadline).await?;
     node.references.release_all();
-    quiesce(&node.group, Purpose::Shutdown, deadline).await
+    quiesce(&node.group, deadline).await
 }
 
 async fn leave_alone(node: &Arc<Node>) -> Result<()> {
-    if node.group.membership == Membership::Open {
-        node.group.leave_roster().await;
+    if node.group.membership.changes() {
+        node.group.leave_view().await;
     }
     node.tasks.activities.start_leaving();
     node.tasks.idle().await?;

@@ -16,12 +16,15 @@ pub(super) enum Tests {
     Core(&'static str),
     /// Among the suite's, on one pair.
     Suite(&'static str),
+    /// Among the simulation's.
+    Simulation(&'static str),
 }
 
 impl Tests {
     pub(super) fn target(self) -> &'static [&'static str] {
         match self {
             Self::Core(_) => &["-p=gradwire-core", "--lib"],
+            Self::Simulation(_) => &["-p=gradwire-simulation", "--test=seeds"],
             Self::Suite(_) => &[
                 "-p=gradwire-matrix",
                 "--test=conformance",
@@ -32,7 +35,7 @@ impl Tests {
     }
 
     pub(super) fn filter(self) -> &'static str {
-        let (Self::Core(filter) | Self::Suite(filter)) = self;
+        let (Self::Core(filter) | Self::Suite(filter) | Self::Simulation(filter)) = self;
         filter
     }
 }

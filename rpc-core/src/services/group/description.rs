@@ -1,15 +1,14 @@
-//! Which group to join, where it meets, and as what.
+//! Which group to join, and as what.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+use super::meeting_point::MeetingPoint;
 use crate::kernel::address::Address;
-use crate::kernel::error::{Error, ErrorKind, Result};
-use crate::kernel::runtime::Runtime;
+use crate::kernel::error::{Error, Result};
 
 const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_GROUP_NAME_BYTES: usize = 255;
@@ -32,6 +31,10 @@ pub struct Group {
     pub(crate) join_timeout: Duration,
     /// Whether this worker founds the group, if that does not go by rank.
     pub(crate) is_founder: Option<bool>,
+    /// Where else a member of an elastic group may be.
+    pub(crate) through: Vec<Address>,
+    /// Which of those a launcher has given to this worker.
+    pub(crate) own_address: Option<Address>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +42,35 @@ pub(crate) enum Membership {
     Fixed { size: u32 },
     Open,
     Visitor,
+    Elastic { size: u32 },
+}
+
+impl Membership {
+    /// Whether this worker is a member of a group whose members come and go.
+    pub(crate) fn changes(self) -> bool {
+        matches!(self, Self::Open | Self::Elastic { .. })
+    }
+
+    /// Fails unless an applicant means this kind of group.
+    pub(super) fn check_same(self, theirs: Self) -> Result<()> {
+        let describe = |membership| match membership {
+            Self::Fixed { .. } => ("fixed-size", "has a fixed size"),
+            Self::Elastic { .. } => ("elastic", "is elastic"),
+            Self::Open | Self::Visitor => ("open", "is open"),
+        };
+        match (self, theirs) {
+            _ if self == theirs => Ok(()),
+            (Self::Fixed { size: ours }, Self::Fixed { size })
+            | (Self::Elastic { size: ours }, Self::Elastic { size }) => {
+                Err(Error::invalid(format!("the group has size {ours}, not {size}")))
+            }
+            _ => {
+                let ((ours, what), (theirs, _)) = (describe(self), describe(theirs));
+                let (a, b) = (ours.max(theirs), ours.min(theirs));
+                Err(Error::invalid(format!("cannot mix {a} and {b} groups, and this one {what}")))
+            }
+        }
+    }
 }
 
 impl Group {
@@ -51,6 +83,8 @@ impl Group {
             name,
             join_timeout: DEFAULT_JOIN_TIMEOUT,
             is_founder: None,
+            through: Vec::new(),
+            own_address: None,
         }
     }
 
@@ -65,7 +99,42 @@ impl Group {
         Self::new(meeting, rank, Membership::Open)
     }
 
-    /// A running group of either kind, to look at from outside. The visitor gets the roster as it
+    /// A group that the ranks below `size` found together, and in which any member may then die, leave
+    /// or come back, rank 0 too. Higher ranks may join it later.
+    ///
+    /// Only a side with a quorum goes on to the next [`View`](crate::View): one that has more than half
+    /// of the last view, or exactly half and its lowest rank. None is needed to drop members that have
+    /// left, or whose processes ran on this machine and have ended.
+    ///
+    /// ```
+    /// # use gradwire_core::Group;
+    /// let others = ["node1:29500".parse()?, "node2:29500".parse()?];
+    /// let group = Group::elastic("node0:29500", 0, 3).through(others);
+    /// # Ok::<(), gradwire_core::Error>(())
+    /// ```
+    pub fn elastic(meeting: impl MeetingPoint, rank: u32, size: u32) -> Self {
+        Self::new(meeting, rank, Membership::Elastic { size })
+    }
+
+    /// Makes a fixed group, such as [a launcher's](Self::from_env), [elastic](Self::elastic).
+    /// Any other stays as it is.
+    #[must_use]
+    pub fn into_elastic(mut self) -> Self {
+        if let Membership::Fixed { size } = self.membership {
+            self.membership = Membership::Elastic { size };
+        }
+        self
+    }
+
+    /// Adds addresses at which members of an [elastic](Self::elastic) group [listen](crate::Builder::listen),
+    /// so that this worker can join while rank 0 is away. Other kinds of group ignore them.
+    #[must_use]
+    pub fn through(mut self, addresses: impl IntoIterator<Item = Address>) -> Self {
+        self.through.extend(addresses);
+        self
+    }
+
+    /// A running group of any kind, to look at from outside. The visitor gets the roster as it
     /// stands and can call the members, but is not one of them.
     pub fn visit(meeting: impl MeetingPoint) -> Self {
         Self::new(meeting, u32::MAX, Membership::Visitor)
@@ -102,7 +171,7 @@ impl Group {
     pub fn size(&self) -> Option<u32> {
         match self.membership {
             Membership::Fixed { size } => Some(size),
-            Membership::Open | Membership::Visitor => None,
+            Membership::Open | Membership::Visitor | Membership::Elastic { .. } => None,
         }
     }
 
@@ -110,6 +179,9 @@ impl Group {
         if let Some(size) = self.size().filter(|size| self.rank >= *size) {
             let rank = self.rank;
             return Err(Error::invalid(format!("rank {rank} is outside a group of size {size}")));
+        }
+        if self.membership == (Membership::Elastic { size: 0 }) {
+            return Err(Error::invalid("an elastic group needs a size of at least 1"));
         }
         if self.is_founder.is_some() && self.membership != Membership::Open {
             return Err(Error::invalid("`founding` is only for open groups"));
@@ -128,117 +200,5 @@ impl fmt::Debug for Group {
         (f.debug_struct("Group").field("name", &self.name).field("rank", &self.rank))
             .field("membership", &self.membership)
             .finish_non_exhaustive()
-    }
-}
-
-/// How the members of a group find rank 0.
-///
-/// An [`Address`] is one, and so is the text of one. Implement this to let rank 0 take any free port
-/// and publish it elsewhere. An error of kind [`Connection`](ErrorKind::Connection) means "not
-/// yet", and is tried again. The futures are dropped when the join timeout ends.
-#[async_trait]
-pub trait MeetingPoint: Send + Sync + 'static {
-    /// Where rank 0 is to listen. Port 0 asks for any free one.
-    async fn host_at(&self, runtime: &Arc<dyn Runtime>) -> Result<Address>;
-
-    /// Publishes where rank 0 listens, now that it does.
-    async fn announce(&self, runtime: &Arc<dyn Runtime>, address: &Address) -> Result<()> {
-        let _ = (runtime, address);
-        Ok(())
-    }
-
-    /// Where another member is to look for rank 0. It is asked before each attempt.
-    async fn locate(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
-        self.host_at(runtime).await
-    }
-
-    /// The transport that its addresses ask for, if any. A worker that was given none uses that.
-    fn scheme(&self) -> Option<String> {
-        None
-    }
-}
-
-#[async_trait]
-impl MeetingPoint for Address {
-    async fn host_at(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
-        Ok(self.clone())
-    }
-
-    fn scheme(&self) -> Option<String> {
-        Address::scheme(self).map(str::to_owned)
-    }
-}
-
-#[async_trait]
-impl MeetingPoint for String {
-    async fn host_at(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
-        self.parse()
-    }
-
-    fn scheme(&self) -> Option<String> {
-        MeetingPoint::scheme(&self.parse::<Address>().ok()?)
-    }
-}
-
-#[async_trait]
-impl MeetingPoint for &'static str {
-    async fn host_at(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
-        self.parse()
-    }
-
-    fn scheme(&self) -> Option<String> {
-        MeetingPoint::scheme(&self.parse::<Address>().ok()?)
-    }
-}
-
-/// A meeting point for workers of one process, on any free port. Give each of them a clone.
-#[derive(Clone, Debug)]
-pub struct LocalMeeting {
-    host_at: Address,
-    announced: Arc<parking_lot::Mutex<Option<Address>>>,
-}
-
-impl LocalMeeting {
-    /// Meets on loopback, over the first of rank 0's transports that has ports.
-    ///
-    /// If none has, use [`at`](Self::at) with an address such as `shm://job`.
-    pub fn new() -> Self {
-        Self::at(Address::any_loopback_port())
-    }
-
-    /// Meets at `address`, whose port may be 0.
-    pub fn at(address: Address) -> Self {
-        Self { host_at: address, announced: Arc::default() }
-    }
-
-    /// Where rank 0 listens, once it does. Other processes can join there.
-    pub fn address(&self) -> Option<Address> {
-        self.announced.lock().clone()
-    }
-}
-
-impl Default for LocalMeeting {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-#[async_trait]
-impl MeetingPoint for LocalMeeting {
-    async fn host_at(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
-        Ok(self.host_at.clone())
-    }
-
-    async fn announce(&self, _: &Arc<dyn Runtime>, address: &Address) -> Result<()> {
-        *self.announced.lock() = Some(address.clone());
-        Ok(())
-    }
-
-    async fn locate(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
-        self.address().ok_or_else(|| Error::new(ErrorKind::Connection, "rank 0 has not started"))
-    }
-
-    fn scheme(&self) -> Option<String> {
-        MeetingPoint::scheme(&self.host_at)
     }
 }

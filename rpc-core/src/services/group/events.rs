@@ -15,7 +15,7 @@ const BACKLOG: usize = 1024;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GroupEvent {
-    /// A worker joined an open group.
+    /// A worker joined an open or elastic group.
     Joined(WorkerInfo),
     /// A member shut down.
     Left(WorkerInfo),

@@ -1,6 +1,6 @@
 //! The host's side of the meeting point.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -8,27 +8,23 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::agreement::message::Member;
 use super::description::Membership;
-use super::roster::{self, Change, PING};
-use super::{GroupState, uninterrupted};
+use super::{GroupState, list, welcome};
 use crate::kernel::error::{Error, ErrorKind, Result};
-use crate::kernel::identity::{Contact, Incarnation, WorkerInfo};
+use crate::kernel::identity::{Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
 use crate::kernel::runtime::{deadline_after, until};
 use crate::kernel::shortage::{check_descriptors, explain};
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
 
-/// How many ranks an error lists.
-const RANKS_LISTED: usize = 64;
-
-/// The roster comes in a call of its own, so that the host knows when each member has it.
+/// The roster comes in a call of its own, since it need not come from the host.
 pub(super) const JOIN: RemoteFn<Application, ()> = RemoteFn::new("gradwire.group.join").quiet();
-pub(super) const LEAVE: RemoteFn<(), ()> = RemoteFn::new("gradwire.group.leave").quiet();
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Application {
-    pub(super) contact: Contact,
+    pub(super) member: Member,
     pub(super) membership: Membership,
     #[serde(rename = "patience")]
     pub(super) time_left: Duration,
@@ -37,87 +33,76 @@ pub(super) struct Application {
 #[derive(Default)]
 pub(super) struct Host {
     /// Whether newcomers may join through this worker.
-    pub(super) admits: AtomicBool,
-    applicants: Mutex<BTreeMap<Incarnation, Contact>>,
-    /// All the members of a fixed group, or why it will not form. Set under the lock above.
-    gathered: Latch<Result<Vec<Contact>>>,
-    /// Held while the roster changes, so that changes take effect one at a time.
-    pub(super) turn: futures_util::lock::Mutex<()>,
+    admits: AtomicBool,
+    /// Held while a fixed group's roster is filled, which must happen once.
+    pub(super) welcoming: Mutex<()>,
+    applicants: Mutex<BTreeMap<Incarnation, Member>>,
+    /// All who found the group, by rank, or why they will not. Set under the lock above.
+    gathered: Latch<Result<Arc<[Member]>>>,
+    /// While rank 0 of an elastic group is joining, what it applies with if it is invited.
+    pub(super) own: Mutex<Option<Member>>,
 }
 
 pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
     functions.add_with(group, JOIN, |group, _, application| async move {
         Ok(consider(&group, application).await?)
     });
-    functions.add_with(group, LEAVE, |group, call, ()| async move {
-        let leaver = call.caller().clone();
-        let announce = |group: Arc<GroupState>| async move {
-            let _turn = group.host.turn.lock().await;
-            change_everywhere(&group, Change::Left(leaver)).await;
-            Ok(())
-        };
-        Ok(uninterrupted(&group, announce).await?)
-    });
 }
 
 /// Starts a group with this worker as its host.
 pub(super) async fn found(
     group: &Arc<GroupState>,
-    contact: Contact,
+    own: Member,
     deadline: Option<Instant>,
 ) -> Result<()> {
-    let contacts = match group.membership {
-        Membership::Fixed { size } => gather(group, contact, size, deadline).await?,
-        Membership::Open | Membership::Visitor => vec![contact],
+    let members = match group.membership {
+        Membership::Fixed { size } | Membership::Elastic { size } => {
+            gather(group, own, size, deadline).await?
+        }
+        Membership::Open | Membership::Visitor => [own].into(),
     };
-    let _turn = group.host.turn.lock().await;
-    change_everywhere(group, Change::Welcome(contacts)).await;
+    welcome::found(group, members).await;
     Ok(())
 }
 
 async fn consider(group: &Arc<GroupState>, application: Application) -> Result<()> {
-    let Application { contact, membership, time_left } = application;
-    if !group.host.admits.load(Ordering::SeqCst) {
-        return Err(Error::invalid(format!(
-            "{} is not rank 0, which hosts the meeting point",
-            group.info
-        )));
+    let Application { member, membership, time_left } = application;
+    let (me, deadline) = (&group.info, deadline_after(group.runtime().now(), Some(time_left)));
+    if !group.host.admits() {
+        return Err(Error::invalid(format!("{me} is not rank 0, which hosts the meeting point")));
     }
-    match (group.membership, membership) {
-        (_, Membership::Visitor) => {
+    if membership == Membership::Visitor {
+        group.joined().await?;
+        welcome::show(group, member.info()).await;
+        return Ok(());
+    }
+    group.membership.check_same(membership)?;
+    let is_founding = group.joined.get().is_none();
+    match membership {
+        Membership::Fixed { size } => gather(group, member, size, deadline).await.map(drop),
+        Membership::Elastic { .. } if is_founding && me.rank() != 0 => {
+            Err(Error::new(ErrorKind::Connection, format!("{me} has not joined the group itself")))
+        }
+        Membership::Elastic { size } if is_founding && member.info().rank() < size => {
+            gather(group, member, size, deadline).await.map(drop)
+        }
+        _ => {
             group.joined().await?;
-            let visitor = [group.peers.get_or_insert(&contact.worker)];
-            roster::tell(group, &visitor, &Change::Welcome(group.peers.contacts())).await;
-            Ok(())
-        }
-        (Membership::Open, Membership::Open) => {
-            group.joined().await?;
-            uninterrupted(group, |group| async move { admit(&group, contact).await }).await
-        }
-        (Membership::Fixed { size }, _) if membership == group.membership => {
-            gather(group, contact, size, deadline_after(group.runtime().now(), Some(time_left)))
-                .await
-                .map(drop)
-        }
-        (Membership::Fixed { size: ours }, Membership::Fixed { size }) => {
-            Err(Error::invalid(format!("the group has size {ours}, not {size}")))
-        }
-        (ours, _) => {
-            let kind = if ours == Membership::Open { "is open" } else { "has a fixed size" };
-            Err(Error::invalid(format!(
-                "cannot mix open and fixed-size groups, and this one {kind}"
-            )))
+            if group.is_shutting_down() {
+                return Err(Error::new(ErrorKind::Connection, "the group's host is shutting down"));
+            }
+            group.sponsor(member).await
         }
     }
 }
 
-/// Waits with `contact` for the rest of a fixed group. The first timeout to end fails them all.
+/// Waits with `member` for the rest of the founders. The first timeout to end fails them all.
 async fn gather(
     group: &GroupState,
-    contact: Contact,
+    member: Member,
     size: u32,
     deadline: Option<Instant>,
-) -> Result<Vec<Contact>> {
+) -> Result<Arc<[Member]>> {
     /// An applicant that goes away meanwhile leaves its place free.
     struct Waiting<'a>(&'a Host, Incarnation);
     impl Drop for Waiting<'_> {
@@ -126,8 +111,8 @@ async fn gather(
         }
     }
     let host = &group.host;
-    let _waiting = Waiting(host, contact.worker.incarnation());
-    host.enter(contact, size)?;
+    let _waiting = Waiting(host, member.info().incarnation());
+    host.enter(member, size)?;
     if until(group.runtime(), deadline, host.gathered.wait()).await.is_none() {
         let shortage = check_descriptors().err().map(|cause| {
             format!(
@@ -145,23 +130,31 @@ async fn gather(
 }
 
 impl Host {
-    fn enter(&self, contact: Contact, size: u32) -> Result<()> {
+    pub(super) fn admits(&self) -> bool {
+        self.admits.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn admit(&self) {
+        self.admits.store(true, Ordering::SeqCst);
+    }
+
+    fn enter(&self, member: Member, size: u32) -> Result<()> {
         let mut applicants = self.applicants.lock();
         match self.gathered.get() {
             // The applicant may be early for the next group at this address, so it is to try again.
-            Some(Ok(members)) if !members.contains(&contact) => {
+            Some(Ok(members)) if !members.contains(&member) => {
                 return Err(Error::new(
                     ErrorKind::Connection,
                     "the group there is complete already",
                 ));
             }
             Some(_) => return Ok(()),
-            None => applicants.insert(contact.worker.incarnation(), contact),
+            None => applicants.insert(member.info().incarnation(), member),
         };
         if applicants.len() == size as usize {
-            self.gathered.set(
-                check_unique(&applicants, size).map(|()| applicants.values().cloned().collect()),
-            );
+            let mut members = Vec::from_iter(applicants.values().cloned());
+            members.sort_by_key(|member| member.info().rank());
+            self.gathered.set(check_unique(&applicants, size).map(|()| members.into()));
         }
         Ok(())
     }
@@ -171,9 +164,8 @@ impl Host {
     }
 }
 
-fn check_unique(applicants: &BTreeMap<Incarnation, Contact>, size: u32) -> Result<()> {
-    let mut workers: Vec<&WorkerInfo> =
-        applicants.values().map(|contact| &contact.worker).collect();
+fn check_unique(applicants: &BTreeMap<Incarnation, Member>, size: u32) -> Result<()> {
+    let mut workers: Vec<&WorkerInfo> = applicants.values().map(Member::info).collect();
     workers.sort();
     if let Some([a, b]) = workers.array_windows().find(|[a, b]| a.rank() == b.rank()) {
         let missing = missing_ranks(applicants, size);
@@ -188,52 +180,8 @@ fn check_unique(applicants: &BTreeMap<Incarnation, Contact>, size: u32) -> Resul
     }
 }
 
-fn missing_ranks(applicants: &BTreeMap<Incarnation, Contact>, size: u32) -> String {
-    let is_missing = |rank: &u32| applicants.values().all(|contact| contact.worker.rank() != *rank);
-    let missing: Vec<_> = (0..size)
-        .filter(is_missing)
-        .take(RANKS_LISTED)
-        .map(|rank| format!("rank {rank}"))
-        .collect();
-    let more = if missing.len() == RANKS_LISTED { ", …" } else { "" };
-    format!("missing are {}{more}", missing.join(", "))
-}
-
-/// Adds a member to an open group. All the others know of it before it learns of them.
-async fn admit(group: &Arc<GroupState>, contact: Contact) -> Result<()> {
-    let _turn = group.host.turn.lock().await;
-    if group.is_shutting_down() {
-        return Err(Error::new(ErrorKind::Connection, "the group's host is shutting down"));
-    }
-    let newcomer = &contact.worker;
-    let clashes = |member: &WorkerInfo| {
-        member != newcomer && (member.name() == newcomer.name() || member.rank() == newcomer.rank())
-    };
-    for rival in group.peers.contacts().into_iter().map(|contact| contact.worker).filter(clashes) {
-        // It may be the newcomer's predecessor, whose death has not been noticed yet.
-        if group.calls.deliver(&rival, PING, ()).await.is_ok() {
-            return Err(Error::invalid(format!(
-                "{newcomer} cannot join: {rival} has that name or rank"
-            )));
-        }
-        change_everywhere(group, Change::Died(rival)).await;
-    }
-    let peer = group.peers.get_or_insert(newcomer);
-    peer.check_present()?;
-    let (members, joined) = (group.peers.members(), Change::Joined(contact.clone()));
-    roster::tell(group, &members, &joined).await;
-    roster::apply(group, joined);
-    roster::tell(group, std::slice::from_ref(&peer), &Change::Welcome(group.peers.contacts()))
-        .await;
-    if peer.check_present().is_err() {
-        // It died before it was on the roster here, so `on_peer_gone` told nobody.
-        group.peers.remove_member(newcomer);
-        roster::tell(group, &members, &Change::Died(newcomer.clone())).await;
-    }
-    Ok(())
-}
-
-async fn change_everywhere(group: &Arc<GroupState>, change: Change) {
-    roster::apply(group, change.clone());
-    roster::tell(group, &group.peers.members(), &change).await;
+fn missing_ranks(applicants: &BTreeMap<Incarnation, Member>, size: u32) -> String {
+    let present = BTreeSet::from_iter(applicants.values().map(|member| member.info().rank()));
+    let missing = (0..size).filter(|rank| !present.contains(rank));
+    format!("missing are {}", list(missing.map(|rank| format!("rank {rank}"))))
 }

@@ -1,5 +1,7 @@
 //! Forming a group, keeping its roster, meeting at barriers, and stopping together.
 
+mod agreement;
+mod changes;
 pub(crate) mod collective;
 mod coordinator;
 pub(crate) mod description;
@@ -7,23 +9,33 @@ pub(crate) mod events;
 mod host;
 pub(crate) mod joining;
 mod launch;
-mod leaving;
+pub(crate) mod meeting_point;
+mod rejoining;
+mod relay;
 mod roster;
 mod serving;
+mod set;
+mod suspicion;
 pub(crate) mod sync;
 mod tickets;
+mod tree;
 mod unattended;
 pub(crate) mod view;
+mod views;
+mod welcome;
 
+use std::fmt::Display;
 use std::future::Future;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use self::changes::Changes;
 use self::collective::Collectives;
 use self::description::Membership;
 use self::events::Announcer;
 use self::host::Host;
 use self::view::View;
+use self::views::Views;
 use super::calls::Calls;
 use super::calls::handler::Functions;
 use super::peer_state::PeerState;
@@ -36,7 +48,10 @@ use crate::kernel::latch::Latch;
 use crate::kernel::runtime::Runtime;
 use crate::kernel::tasks::Tasks;
 
-/// A worker's part in its group. Of its locks only `Host::turn`, which is async, is held while another is taken.
+/// How many items an error lists.
+const LISTED: usize = 64;
+
+/// A worker's part in its group. Its locks are taken in the order of its fields.
 pub(crate) struct GroupState {
     info: WorkerInfo,
     /// For joining, and to tell it where members listen.
@@ -46,8 +61,9 @@ pub(crate) struct GroupState {
     calls: Arc<Calls>,
     pub(crate) membership: Membership,
     joined: Latch<Result<()>>,
-    view: Latch<View>,
+    changes: Changes,
     host: Host,
+    views: Views,
     collectives: Collectives,
     pub(crate) events: Announcer,
     asked_to_stop: Latch<()>,
@@ -65,6 +81,7 @@ impl GroupState {
         membership: Membership,
     ) -> Self {
         Self {
+            changes: Changes::new(&info, membership),
             info,
             agent,
             tasks,
@@ -72,7 +89,7 @@ impl GroupState {
             calls,
             membership,
             joined: Latch::default(),
-            view: Latch::default(),
+            views: Views::default(),
             host: Host::default(),
             collectives: Collectives::default(),
             events: Announcer::default(),
@@ -92,9 +109,8 @@ impl GroupState {
     }
 
     pub(crate) async fn view(&self) -> Result<View> {
-        self.joined().await?;
         self.tasks.check_running()?;
-        Ok(self.view.wait().await.clone())
+        self.views.current().await
     }
 
     /// Says whether this was the first call.
@@ -112,7 +128,8 @@ impl GroupState {
         let because = cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
         let error = Error::new(ErrorKind::Connection, format!("{worker} has stopped{because}"));
         self.joined.set(Err(Error::not_running(worker)));
-        self.view.get().inspect(|view| view.break_off(&Error::not_running(worker)));
+        self.views.close(&Error::not_running(worker), false);
+        self.changes.close(&error);
         self.host.close(&error);
         self.collectives.coordinator.close(&error);
     }
@@ -130,22 +147,25 @@ pub(crate) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
     host::serve(group, functions);
     roster::serve(group, functions);
     serving::serve(group, functions);
-    collective::serve(group, functions);
+    welcome::serve(group, functions);
+    changes::serve(group, functions);
+    rejoining::serve(group, functions);
+    relay::serve(group, functions);
     sync::serve(group, functions);
 }
 
 pub(crate) fn on_peer_gone(group: &Arc<GroupState>, peer: &Arc<PeerState>, how: &Departure) {
+    // First, so that whoever hears of it from the others finds a change called for.
+    if group.membership.changes() {
+        group.suspect(peer);
+    }
+    group.views.lose(&peer.info, matches!(how, Departure::Left(_)), how.error());
     roster::on_peer_gone(group, peer, how);
     // Others may not take it for dead. While it is on the roster, counting afresh would mix rounds.
     if !group.peers.is_member(&peer.info) {
-        group.collectives.forget(peer.info.incarnation());
+        group.collectives.sets.forget(&peer.info);
     }
-    group.collectives.coordinator.fail_all_with(peer.info.incarnation(), how.error());
-    if let (Some(view), Departure::Died(error)) = (group.view.get(), how)
-        && view.members().contains(&peer.info)
-    {
-        view.break_off(error);
-    }
+    relay::check_all(group, Some(&peer.info));
     group.peers.note_someone_gone();
 }
 
@@ -157,18 +177,19 @@ where
     group.runtime().spawn(Box::pin(work(group.clone())));
 }
 
-/// Runs `work` to its end even if nobody waits for it any more.
-async fn uninterrupted<F>(
+/// Starts `work`, which runs to its end even if nobody waits for it any more.
+fn uninterrupted<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
     group: &Arc<GroupState>,
-    work: impl FnOnce(Arc<GroupState>) -> F,
-) -> Result<()>
-where
-    F: Future<Output = Result<()>> + Send + 'static,
-{
+    work: F,
+) -> impl Future<Output = Result<T>> + use<T, F> {
     let (promise, outcome) = oneshot();
-    spawn_quietly(group, |group| {
-        let work = work(group);
-        async move { _ = promise.complete(work.await) }
-    });
-    outcome.await
+    spawn_quietly(group, |_| async move { _ = promise.complete(work.await) });
+    outcome
+}
+
+/// The first of `items`, for an error.
+fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    let mut items = items.into_iter().map(|item| item.to_string());
+    let first = Vec::from_iter(items.by_ref().take(LISTED)).join(", ");
+    if items.next().is_some() { first + ", …" } else { first }
 }

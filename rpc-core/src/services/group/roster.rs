@@ -4,85 +4,65 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
 
-use super::description::Membership;
 use super::events::GroupEvent;
 use super::{GroupState, spawn_quietly};
 use crate::kernel::agent::Departure;
+use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, WorkerInfo};
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
 use crate::services::peer_state::PeerState;
 
-const UPDATE: RemoteFn<Change, ()> = RemoteFn::new("gradwire.group.update").quiet();
-pub(super) const PING: RemoteFn<(), ()> = RemoteFn::new("gradwire.group.ping").quiet();
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Change {
-    /// The whole roster, for a worker that is joining.
-    Welcome(Vec<Contact>),
-    Joined(Contact),
-    Left(WorkerInfo),
-    Died(WorkerInfo),
-}
+/// In a fixed group each member decides for itself who is dead, so the host only makes it look.
+const LOOK: RemoteFn<WorkerInfo, ()> = RemoteFn::new("gradwire.group.look").quiet();
+const PING: RemoteFn<(), ()> = RemoteFn::new("gradwire.group.ping").quiet();
 
 pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
     functions.add(PING, |_, ()| async { Ok(()) });
-    functions.add_with(group, UPDATE, |group, _, change| async move {
-        apply(&group, change);
+    functions.add_with(group, LOOK, |group, _, peer| async move {
+        group.joined().await?;
+        watch(&group, &group.peers.get_or_insert(&peer));
         Ok(())
     });
 }
 
-/// Tells `members` of a change, and waits until each has applied it or is gone.
-pub(super) async fn tell(group: &Arc<GroupState>, members: &[Arc<PeerState>], change: &Change) {
-    let others = members.iter().filter(|member| member.info != group.info);
-    join_all(others.map(|member| group.calls.deliver(&member.info, UPDATE, change.clone()))).await;
+/// Makes the first roster.
+pub(super) fn fill(group: &GroupState, contacts: impl Iterator<Item = Contact>) {
+    group.peers.add_members(contacts.filter(|contact| introduce(group, contact)).collect());
 }
 
-/// Changes may be applied twice, since they are sent again after a broken link.
-pub(super) fn apply(group: &Arc<GroupState>, change: Change) {
-    let add = |contact: Contact| {
-        let has_ended =
-            group.peers.get_or_insert(&contact.worker).departure_recorded.load(Ordering::SeqCst);
-        group.agent.add_contact(contact.clone());
-        !has_ended && group.peers.add_member(contact)
-    };
-    match change {
-        Change::Welcome(_) if group.joined.get().is_some() => {}
-        Change::Welcome(contacts) => {
-            contacts.into_iter().for_each(|contact| _ = add(contact));
-            let members = group.peers.contacts().into_iter().map(|contact| contact.worker);
-            group.view.set(super::view::View::new(0, members.collect()));
-            group.joined.set(Ok(()));
-        }
-        Change::Joined(contact) => {
-            if add(contact.clone()) {
-                group.events.announce(GroupEvent::Joined(contact.worker));
-            }
-        }
-        // In a fixed group each member decides that for itself, so this only makes it look.
-        Change::Died(peer) if group.membership != Membership::Open => {
-            watch(group, &group.peers.get_or_insert(&peer));
-        }
-        // A successor may be told of its predecessor's end. Unknown here, that one is stale already.
-        Change::Died(peer) | Change::Left(peer)
-            if group.peers.known(peer.incarnation()).is_none()
-                && group.peers.named(peer.name()).is_ok() => {}
-        Change::Died(peer) => {
-            record_departure(group, &group.peers.get_or_insert(&peer), GroupEvent::Died)
-        }
-        Change::Left(peer) => {
-            record_departure(group, &group.peers.get_or_insert(&peer), GroupEvent::Left)
-        }
+pub(super) fn add(group: &GroupState, contact: Contact) {
+    if introduce(group, &contact) {
+        group.peers.add_members(vec![contact.clone()]);
+        group.events.announce(GroupEvent::Joined(contact.worker));
     }
 }
 
-fn record_departure(group: &GroupState, state: &PeerState, event: fn(WorkerInfo) -> GroupEvent) {
+/// Tells the agent of `contact`, and says whether it belongs on the roster.
+fn introduce(group: &GroupState, contact: &Contact) -> bool {
+    group.agent.add_contact(contact.clone());
+    !group.peers.get_or_insert(&contact.worker).departure_recorded.load(Ordering::SeqCst)
+}
+
+/// Fails if `peer` is gone or has been taken off the roster, either of which is final.
+pub(super) fn check_new(peer: &PeerState) -> Result<()> {
+    peer.check_present()?;
+    if peer.departure_recorded.load(Ordering::SeqCst) {
+        let message = format!("{} has been dropped from the group, and must start anew", peer.info);
+        return Err(Error::new(ErrorKind::Refused, message));
+    }
+    Ok(())
+}
+
+pub(super) fn record_departure(
+    group: &GroupState,
+    state: &PeerState,
+    event: fn(WorkerInfo) -> GroupEvent,
+) {
     let was_member = group.peers.is_member(&state.info);
     // A member of a fixed group stays on the roster, so that calls to it can say how it ended.
-    let stays = was_member && group.membership != Membership::Open;
+    let stays = was_member && !group.membership.changes();
     if state.info == group.info || (!was_member && group.joined.get().is_none()) {
         return;
     }
@@ -97,34 +77,38 @@ fn record_departure(group: &GroupState, state: &PeerState, event: fn(WorkerInfo)
     }
 }
 
-pub(super) fn on_peer_gone(group: &Arc<GroupState>, state: &Arc<PeerState>, how: &Departure) {
-    let must_tell = group.host.admits.load(Ordering::SeqCst) && group.peers.is_member(&state.info);
-    let peer = state.info.clone();
-    let change = match how {
-        Departure::Left(_) => {
-            record_departure(group, state, GroupEvent::Left);
-            (group.membership == Membership::Open).then_some(Change::Left(peer))
-        }
-        Departure::Died(error) => {
-            if group.peers.is_member(&peer) {
-                tracing::warn!(%error, "a member is gone");
-            }
-            record_departure(group, state, GroupEvent::Died);
-            Some(Change::Died(peer))
-        }
+pub(super) fn on_peer_gone(group: &Arc<GroupState>, state: &PeerState, how: &Departure) {
+    let Departure::Died(error) = how else {
+        return record_departure(group, state, GroupEvent::Left);
     };
-    if let Some(change) = change.filter(|_| must_tell) {
+    let is_member = group.peers.is_member(&state.info);
+    if is_member {
+        tracing::warn!(%error, "a member is gone");
+    }
+    record_departure(group, state, GroupEvent::Died);
+    if is_member && !group.membership.changes() && group.host.admits() {
+        let dead = state.info.clone();
         spawn_quietly(group, |group| async move {
-            let _turn = group.host.turn.lock().await;
-            tell(&group, &group.peers.members(), &change).await;
+            let members = group.peers.members();
+            let others = members.iter().filter(|member| member.info != group.info);
+            join_all(others.map(|other| group.calls.deliver(&other.info, LOOK, dead.clone())))
+                .await;
         });
     }
 }
 
-/// Makes sure that the agent will report the end of `peer`.
+/// Makes sure that the end of `peer` will be noticed.
 pub(super) fn watch(group: &Arc<GroupState>, peer: &Arc<PeerState>) {
     if peer.info != group.info && !peer.watched.swap(true, Ordering::Relaxed) {
-        let peer = peer.info.clone();
-        spawn_quietly(group, |group| async move { _ = group.calls.deliver(&peer, PING, ()).await });
+        let peer = peer.clone();
+        spawn_quietly(group, |group| async move {
+            let answer = group.calls.deliver(&peer.info, PING, ()).await;
+            // An agent need not report the end of one that it has never reached.
+            if answer.is_err_and(|error| error.kind() == ErrorKind::Connection)
+                && group.membership.changes()
+            {
+                group.suspect(&peer);
+            }
+        });
     }
 }

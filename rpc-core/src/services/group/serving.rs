@@ -1,8 +1,7 @@
-//! A member of an open group that only serves, and how it is told to stop.
+//! A member of a changing group that only serves, and how it is told to stop.
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use futures_util::future::select;
 
@@ -24,8 +23,8 @@ pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
 
 impl GroupState {
     pub(crate) async fn ask_to_stop(&self, member: &WorkerInfo) -> Result<()> {
-        if self.membership != Membership::Open {
-            let message = "only a member of an open group can ask another to stop: \
+        if !self.membership.changes() {
+            let message = "only a member of an open group, or an elastic one, can ask another to stop: \
                            a fixed group stops when all its members shut down";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
@@ -52,10 +51,10 @@ impl GroupState {
     /// Waits until this worker is asked to stop, has stopped, or can never be called again.
     pub(crate) async fn end_of_service(self: &Arc<Self>) {
         let mut events = self.events.subscribe();
-        let admits = self.host.admits.load(Ordering::SeqCst);
+        let admits = self.host.admits();
         let deserted = async {
             while admits || self.peers.members().iter().any(|member| member.info != self.info) {
-                // Without rank 0, nobody would tell this worker of the others' deaths.
+                // Once it is out of the view, nobody tells this worker of the others' deaths.
                 if self.peers.ranked(0).is_err() && !admits {
                     self.peers.members().iter().for_each(|member| roster::watch(self, member));
                 }
@@ -64,6 +63,11 @@ impl GroupState {
                 }
             }
         };
-        select(pin!(self.asked_to_stop.wait()), pin!(deserted)).await;
+        let (asked, deserted) = (pin!(self.asked_to_stop.wait()), pin!(deserted));
+        let ended = select(asked, deserted);
+        match self.membership {
+            Membership::Elastic { .. } => drop(select(ended, pin!(self.views.closed())).await),
+            _ => drop(ended.await),
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! The members that a group has agreed on, as a program sees them.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::kernel::error::{Error, Result};
 use crate::kernel::identity::WorkerInfo;
@@ -67,6 +67,10 @@ impl View {
         self.0.broken.wait().await.clone()
     }
 
+    pub(super) fn downgrade(&self) -> WeakView {
+        WeakView(Arc::downgrade(&self.0))
+    }
+
     pub(super) fn end(&self, cause: &Error) {
         self.0.ended.set(cause.clone());
     }
@@ -74,6 +78,14 @@ impl View {
     pub(super) fn break_off(&self, cause: &Error) {
         self.end(cause);
         self.0.broken.set(cause.clone());
+    }
+}
+
+pub(super) struct WeakView(Weak<State>);
+
+impl WeakView {
+    pub(super) fn upgrade(&self) -> Option<View> {
+        self.0.upgrade().map(View)
     }
 }
 

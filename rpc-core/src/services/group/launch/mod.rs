@@ -7,6 +7,7 @@ mod tests;
 mod variables;
 
 use std::net::IpAddr;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ use async_trait::async_trait;
 
 use self::store::AgentStore;
 use self::variables::Variables;
-use super::description::{Group, MeetingPoint};
+use super::description::Group;
+use super::meeting_point::MeetingPoint;
 use crate::kernel::address::{Address, Endpoint};
 use crate::kernel::error::{Error, Result};
 use crate::kernel::runtime::{Runtime, deadline_after, until};
@@ -62,6 +64,9 @@ impl Group {
     /// Under any of them `GRADWIRE_ADDRESS`, or else `MASTER_ADDR` with `MASTER_PORT`, chooses the
     /// meeting point, and `GRADWIRE_GROUP` [names](Self::named) the group. The error names a
     /// variable that is missing, malformed or at odds with another.
+    ///
+    /// `GRADWIRE_ADDRESS` may list more addresses after commas. If the group is [made
+    /// elastic](Self::into_elastic), ranks 1, 2 and so on listen at those, and all join [through](Self::through) them.
     pub fn from_env() -> Result<Self> {
         Self::try_from_env()?.ok_or_else(|| {
             let ranks = LAUNCHERS.map(|(_, rank, _)| format!("`{rank}`")).join(", ");
@@ -125,6 +130,20 @@ fn is_in_slurm_step(variables: &Variables) -> bool {
     variables.has("SLURM_STEP_NUM_TASKS") && !is_special
 }
 
+/// Where rank 0 listens, and in an elastic group the ranks after it.
+struct Addresses(Address, Vec<Address>);
+
+impl FromStr for Addresses {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (first, others) = text.split_once(',').map_or((text, None), |(a, b)| (a, Some(b)));
+        let others = others.into_iter().flat_map(|others| others.split(','));
+        let others = others.map(|other| other.trim().parse()).collect::<Result<_>>()?;
+        Ok(Self(first.trim_end().parse()?, others))
+    }
+}
+
 /// A rank and a size, for which the meeting point is yet to be found.
 struct Place<'a> {
     variables: &'a Variables,
@@ -137,8 +156,14 @@ struct Place<'a> {
 impl Place<'_> {
     fn group(&self) -> Result<Group> {
         let variables = self.variables;
-        if let Some(address) = variables.get("GRADWIRE_ADDRESS")? {
-            return self.at_given(address, "GRADWIRE_ADDRESS");
+        if let Some(Addresses(first, others)) = variables.get("GRADWIRE_ADDRESS")? {
+            if others.iter().any(|other| matches!(other.host_and_port(), Some((_, 0)))) {
+                let message = "`GRADWIRE_ADDRESS` lists port 0, where nobody could find a member";
+                return Err(Error::invalid(message));
+            }
+            let own = self.rank.checked_sub(1).and_then(|place| others.get(place as usize));
+            let (group, own_address) = (self.at_given(first, "GRADWIRE_ADDRESS")?, own.cloned());
+            return Ok(Group { own_address, ..group.through(others) });
         }
         match self.launcher {
             Launcher::Torchrun if variables.is_true("TORCHELASTIC_USE_AGENT_STORE") => {

@@ -14,7 +14,7 @@ use crate::kernel::address::{Address, Endpoint};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::runtime::Runtime;
 use crate::link::{Connection, SocketConnection};
-use crate::services::group::description::MeetingPoint;
+use crate::services::group::meeting_point::MeetingPoint;
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;

@@ -1,0 +1,1 @@
+//! The agreement, with its messages passed by hand.
