@@ -8,6 +8,7 @@ mod collectives;
 mod communicators;
 mod deaths;
 mod deferred;
+mod elastic;
 mod faults;
 mod flow;
 mod foreign;
@@ -36,6 +37,8 @@ mod strangers;
 mod sync;
 mod traces;
 mod training;
+mod trees;
+mod views;
 
 use crate::harness::Case;
 
@@ -43,6 +46,7 @@ pub(crate) fn all() -> Vec<Case> {
     // Those that wait out a silence limit come first, so that others run meanwhile.
     let modules = [
         deaths::cases(),
+        elastic::cases(),
         late_claims::cases(),
         replicas::cases(),
         faults::cases(),
@@ -63,6 +67,8 @@ pub(crate) fn all() -> Vec<Case> {
         founding::cases(),
         collectives::cases(),
         communicators::cases(),
+        trees::cases(),
+        views::cases(),
         stopping::cases(),
         serving::cases(),
         sync::cases(),

@@ -2,7 +2,10 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+
+use futures_util::future::try_join;
 
 use super::callback::Callback;
 use super::node::{Node, NodeConfig, StopOnDrop};
@@ -21,7 +24,7 @@ use crate::services::calls::CallsConfig;
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::{Call, Functions};
 use crate::services::extension::{Extension, Extensions};
-use crate::services::group::description::Group;
+use crate::services::group::description::{Group, Membership};
 use crate::services::group::joining;
 
 const SILENCE_LIMITS: std::ops::RangeInclusive<Duration> =
@@ -306,7 +309,19 @@ impl Builder {
         node.functions.validate()?;
         let callback = Arc::new(Callback(WeakWorker { node: Arc::downgrade(&node), info }));
         let worker = Worker { _keep_running: Some(Arc::new(StopOnDrop(node.clone()))), node };
-        joining::join(&worker.node.group, &group, config, callback).await?;
+        let joining = joining::join(&worker.node.group, &group, config, callback);
+        let is_founder = match group.membership {
+            Membership::Fixed { .. } => joining.await.map(|()| true),
+            Membership::Open | Membership::Visitor => {
+                joining.await.map(|()| group.is_founder.unwrap_or(group.rank == 0))
+            }
+            // Any rank may be coming back. The wait begins first, so that it sees the first view.
+            Membership::Elastic { .. } => {
+                let first = async { Ok(worker.view().await.is_ok_and(|it| it.number() == 0)) };
+                try_join(first, joining).await.map(|(is_founder, ())| is_founder)
+            }
+        };
+        worker.node.is_founder.store(is_founder?, Relaxed);
         Ok(worker)
     }
 

@@ -1,6 +1,7 @@
 //! A worker's services, put together, and the events that concern all of them.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::{WeakWorker, Worker, snapshot};
 use crate::kernel::agent::{Departure, RpcAgent};
@@ -28,6 +29,8 @@ pub(super) struct Node {
     pub(super) group: Arc<GroupState>,
     pub(super) functions: Functions,
     pub(super) check_leaks: bool,
+    /// Set as joining ends.
+    pub(super) is_founder: AtomicBool,
 }
 
 /// What a [`Node`] is made from.
@@ -75,6 +78,7 @@ impl Node {
                 group,
                 functions,
                 check_leaks,
+                is_founder: AtomicBool::new(false),
             }
         })
     }
