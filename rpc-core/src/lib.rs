@@ -35,6 +35,7 @@ pub use services::group::events::{GroupEvent, GroupEvents};
 pub use services::group::view::View;
 pub use services::references::{RRef, RefId};
 pub use services::snapshot::{OpenCall, Snapshot, Traffic};
+pub use services::streams::RemoteStream;
 pub use services::wire::{self, Wire};
 #[doc(hidden)]
 pub use worker::Defaults;

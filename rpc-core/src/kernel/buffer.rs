@@ -184,6 +184,12 @@ impl Buffer {
         }
     }
 
+    /// The same contents, which clones then share.
+    pub(crate) fn into_shared(self) -> Self {
+        let width = self.width();
+        Self::from_bytes(self.into_bytes(), width)
+    }
+
     /// The contents as elements. A received buffer is not copied if `T` has its width.
     pub fn into_vec<T: Pod>(self) -> Result<Vec<T>> {
         fn copy<T: Pod>(bytes: &[u8]) -> Result<Vec<T>> {

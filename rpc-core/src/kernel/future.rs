@@ -72,21 +72,26 @@ impl<T> RpcFuture<T> {
     ///
     /// A blocking handler gives up its place in the pool meanwhile, and waits no longer than its own
     /// caller does. Async code must await instead: in an async handler or task this is an error.
-    pub fn wait(mut self) -> Result<T> {
-        let request = RequestState::current();
-        if request.on_executor {
-            return Err(Error::would_stall_executor());
-        }
-        block_until(request.deadline, &mut self).unwrap_or_else(|| {
-            // The deadline may be that of a parent from which the request has been detached.
-            if let Either::Left((outcome, _)) = block_on(select(self, pin!(tasks::job_cancelled())))
-            {
-                return outcome;
-            }
-            let message = "timed out: the request that was waiting for this reached its deadline";
-            Err(Error::new(ErrorKind::Timeout, message).with_may_have_run(true))
-        })
+    pub fn wait(self) -> Result<T> {
+        wait_within_request(self)?
     }
+}
+
+/// Blocks this thread on `future`, but no longer than the request that it serves is waited for.
+pub(crate) fn wait_within_request<T>(mut future: impl Future<Output = T> + Unpin) -> Result<T> {
+    let request = RequestState::current();
+    if request.on_executor {
+        return Err(Error::would_stall_executor());
+    }
+    if let Some(output) = block_until(request.deadline, &mut future) {
+        return Ok(output);
+    }
+    // The deadline may be that of a parent from which the request has been detached.
+    if let Either::Left((output, _)) = block_on(select(future, pin!(tasks::job_cancelled()))) {
+        return Ok(output);
+    }
+    let message = "timed out: the request that was waiting for this reached its deadline";
+    Err(Error::new(ErrorKind::Timeout, message).with_may_have_run(true))
 }
 
 impl<T: Send + 'static> RpcFuture<T> {

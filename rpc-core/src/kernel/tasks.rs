@@ -237,6 +237,20 @@ impl Tasks {
         RpcFuture::new(self, receiver, Canceller::new(cancel))
     }
 
+    /// Gives `job` a thread for as long as it likes, or else the reason why it gets none. It is no
+    /// activity, and counts among the pool's waiting threads, so it keeps no handler from computing.
+    pub(crate) fn spawn_thread(&self, job: impl FnOnce(Result<()>) + Send + 'static) {
+        let job = |turn: Result<()>| {
+            // A job that is refused runs on its submitter's thread.
+            let _aside = turn.is_ok().then(|| {
+                JOB_CANCELLED.set(None);
+                Pool::step_aside()
+            });
+            job(turn);
+        };
+        self.pool.submit(Priority::Nested, Box::new(job));
+    }
+
     /// Hands `outcome` to whoever waits for it, or else disposes of it while its work still counts.
     pub(crate) fn complete<T: Send + 'static>(
         self: &Arc<Self>,

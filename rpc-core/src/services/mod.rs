@@ -3,6 +3,7 @@
 //! Each service has its own state, and holds only those below it:
 //!
 //! ```text
+//! streams                is built on references
 //! group | references     know nothing of each other
 //! calls                  sends requests, and runs handlers
 //! peers | wire           who is there; how values become messages
@@ -18,4 +19,5 @@ pub(crate) mod peer_state;
 pub(crate) mod peers;
 pub(crate) mod references;
 pub(crate) mod snapshot;
+pub(crate) mod streams;
 pub mod wire;

@@ -11,7 +11,7 @@ use crate::kernel::identity::WorkerInfo;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// Counts by name. All are zero after a `sync` at which no reference or context is held.
+    /// Counts by name. All are zero after a `sync` at which no reference, stream or context is held.
     ///
     /// | name | counts |
     /// |---|---|
@@ -22,6 +22,7 @@ pub struct Snapshot {
     /// | `references.holders` | copies of those references on other workers |
     /// | `references.held` | references here to values elsewhere |
     /// | `references.unconfirmed` | those of them that their owners have yet to acknowledge |
+    /// | `streams.open` | streams made here that have been neither read to their end nor dropped |
     ///
     /// Extensions add their own.
     pub counts: BTreeMap<String, u64>,

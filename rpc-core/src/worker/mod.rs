@@ -7,6 +7,7 @@ mod group;
 mod node;
 mod shutdown;
 mod snapshot;
+mod streams;
 
 use std::any::Any;
 use std::fmt;

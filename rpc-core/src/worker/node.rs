@@ -15,6 +15,7 @@ use crate::services::group::description::Membership;
 use crate::services::group::{self, GroupState};
 use crate::services::peers::Peers;
 use crate::services::references::{self, References};
+use crate::services::streams::{self, Streams};
 
 /// Only `worker` sees this. The services hold each other, and never it.
 pub(super) struct Node {
@@ -25,6 +26,7 @@ pub(super) struct Node {
     pub(super) extensions: Extensions,
     pub(super) calls: Arc<Calls>,
     pub(super) references: Arc<References>,
+    pub(super) streams: Arc<Streams>,
     pub(super) group: Arc<GroupState>,
     pub(super) functions: Functions,
     pub(super) check_leaks: bool,
@@ -60,6 +62,8 @@ impl Node {
                 calls.clone(),
                 membership,
             ));
+            let streams = Streams::new(references.clone());
+            streams::serve(&streams, &mut functions);
             settling::serve(&calls, &mut functions);
             references::serve(&references, &mut functions);
             group::serve(&group, &mut functions);
@@ -72,6 +76,7 @@ impl Node {
                 extensions,
                 calls,
                 references,
+                streams,
                 group,
                 functions,
                 check_leaks,
@@ -108,6 +113,7 @@ impl Node {
         if self.group.close() {
             self.extensions.iter().for_each(|extension| drop(guarded(|| extension.on_stop())));
         }
+        self.streams.stop();
         self.references.table.clear();
         self.tasks.free_stacks();
     }

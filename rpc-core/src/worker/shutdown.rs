@@ -58,6 +58,7 @@ pub(super) async fn serve_until_stopped(node: &Arc<Node>) -> Result<()> {
 pub(super) async fn leave(node: &Arc<Node>, cause: Option<Error>) {
     let _stop = StopOnDrop(node.clone());
     node.tasks.stop();
+    node.streams.stop();
     node.group.end_waits(cause.as_ref());
     node.agent.leave(cause).await;
 }

@@ -35,6 +35,7 @@ impl Worker {
             ("tasks.running", node.tasks.running() as u64),
         ];
         let own = own.into_iter().chain(node.references.table.counts()).chain(node.group.counts());
+        let own = own.chain(node.streams.counts());
         let added = node.extensions.iter().flat_map(|extension| extension.counts());
         for (name, count) in own.chain(added) {
             *snapshot.counts.entry(name.to_owned()).or_default() += count;

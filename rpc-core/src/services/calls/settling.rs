@@ -22,7 +22,7 @@ pub(crate) fn serve(calls: &Arc<Calls>, functions: &mut Functions) {
 }
 
 /// Waits until the owners have answered the claims of references that have just arrived.
-pub(super) async fn all_confirmed(received: Vec<Arc<dyn Reference>>) {
+pub(crate) async fn all_confirmed(received: Vec<Arc<dyn Reference>>) {
     for reference in received {
         reference.confirmed().await;
     }

@@ -67,6 +67,14 @@ impl References {
     pub(crate) fn calls(&self) -> &Arc<Calls> {
         &self.calls
     }
+
+    pub(crate) fn tasks(&self) -> &Arc<Tasks> {
+        &self.tasks
+    }
+
+    pub(crate) fn info(&self) -> &WorkerInfo {
+        &self.info
+    }
 }
 
 pub(crate) fn serve(references: &Arc<References>, functions: &mut Functions) {

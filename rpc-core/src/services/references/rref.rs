@@ -52,6 +52,11 @@ impl<T> RRef<T> {
         Self { handle, value_type: PhantomData }
     }
 
+    /// Those of the worker that has this copy.
+    pub(crate) fn references(&self) -> &Arc<References> {
+        self.handle.references()
+    }
+
     /// The worker that stores the value.
     pub fn owner(&self) -> &WorkerInfo {
         self.handle.owner()

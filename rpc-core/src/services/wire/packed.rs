@@ -31,7 +31,7 @@ impl Packed {
         let message = coding::encode(None, |payload| cbor::write(value, payload))?.value;
         Ok(Self {
             payload: message.payload,
-            buffers: message.buffers.into_iter().map(share).collect(),
+            buffers: message.buffers.into_iter().map(Buffer::into_shared).collect(),
         })
     }
 
@@ -49,11 +49,6 @@ impl Packed {
     }
 }
 
-fn share(buffer: Buffer) -> Buffer {
-    let width = buffer.width();
-    Buffer::from_bytes(buffer.into_bytes(), width)
-}
-
 impl Serialize for Packed {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let indices = self.buffers.iter().map(|buffer| attach(None, || Ok(buffer.clone())));
@@ -65,7 +60,7 @@ impl Serialize for Packed {
 impl<'de> Deserialize<'de> for Packed {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (payload, indices): (ByteBuf, Vec<u32>) = Deserialize::deserialize(deserializer)?;
-        let buffers = indices.into_iter().map(|index| adopt(index, |buffer| Ok(share(buffer))));
+        let buffers = indices.into_iter().map(|index| adopt(index, |buffer| Ok(buffer.into_shared())));
         let buffers = buffers.collect::<Result<_>>().map_err(de::Error::custom)?;
         Ok(Self { payload: payload.into_vec(), buffers })
     }
