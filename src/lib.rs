@@ -19,7 +19,7 @@
 //! | async-trait 0.1 | the traits that have async methods | [`macro@async_trait`] |
 //! | socket2 0.6 | the sockets in [`link`] | [`link::socket2`] |
 //! | serde 1 | [`wire`] | |
-//! | futures-core 0.3 | [`GroupEvents`], a `Stream` | |
+//! | futures-core 0.3 | [`GroupEvents`] and [`RemoteStream`], each a `Stream` | |
 //! | tracing-subscriber 0.3 | [`trace::Recorder`], a `Layer` | |
 //! | tokio 1, smol 2 | `Tokio::on`, `Smol::on` | |
 

@@ -2,8 +2,10 @@
 //!
 //! It is in the library so that the Python package can carry it too.
 
+mod addresses;
 mod guard;
 mod output;
+mod policy;
 mod run;
 mod status;
 
@@ -26,8 +28,8 @@ enum Command {
     /// Starts copies of a program on this machine, as the ranks of one group.
     ///
     /// Each line of their output begins with its rank, and signals are passed on to them. If one
-    /// fails the others are ended, and the exit status is that one's. They get a fresh key, unless
-    /// GRADWIRE_KEY is set.
+    /// fails the others are ended, and the exit status is that one's, unless --restarts is given. They
+    /// get a fresh key, unless GRADWIRE_KEY is set.
     Run(run::Options),
     /// Shows the members of a running group, their counts and their oldest calls.
     ///

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io::{self, PipeReader};
-use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -10,21 +9,32 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use rustix::process::Signal;
-use socket2::{Domain, Socket, Type};
 
+use super::addresses::Addresses;
 use super::guard::{self, ENDING, Guard};
 use super::output::{relay, say};
+use super::policy::{Policy, Reaction};
 use super::{FAILURE, Result, SUCCESS};
 use crate::Address;
+
+/// How many ranks get an address through which a restarted one can rejoin.
+const MOST_ADDRESSES: u32 = 8;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// How many workers to start.
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     workers: u32,
-    /// Where they meet [default: a free port on loopback].
-    #[arg(long)]
-    address: Option<Address>,
+    /// Where they meet. In a list with commas, the i-th is where rank i listens [default: free ports
+    /// on loopback].
+    #[arg(long, value_delimiter = ',')]
+    address: Vec<Address>,
+    /// Lets the others go on when a rank fails, and restarts it up to N times, until one has succeeded.
+    ///
+    /// The exit status is then 0 if a rank has succeeded, and none has failed after that. It is for
+    /// programs whose group is elastic.
+    #[arg(long, value_name = "N")]
+    restarts: Option<u32>,
     /// How long workers that are asked to end may take, before they are killed.
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = super::seconds)]
     grace: Duration,
@@ -39,11 +49,10 @@ enum Event {
 }
 
 pub(super) fn run(program: &[OsString], options: &Options) -> Result<u8> {
-    let (address, _reservation) = match &options.address {
-        Some(address) => (address.to_string(), None),
-        None => reserve_port().map(|(address, socket)| (address.to_string(), socket))?,
-    };
-    let variables = shared_variables(options.workers, &address)?;
+    let listening = options.restarts.map_or(1, |_| options.workers.min(MOST_ADDRESSES));
+    let addresses = Addresses::complete(&options.address, listening as usize)?;
+    let address = &addresses.list;
+    let variables = shared_variables(options.workers, address)?;
     let (events, heard) = mpsc::sync_channel(options.workers as usize);
     let (mut signals, forward) = (guard::catch_signals()?, events.clone());
     thread::spawn(move || {
@@ -57,25 +66,21 @@ pub(super) fn run(program: &[OsString], options: &Options) -> Result<u8> {
         // However this ends, the workers are killed first, and their last lines are then passed on.
         let (_running, heard, guard) = (running, heard, guard);
         say(format_args!("starting {} workers, which meet at {address}", options.workers));
-        for rank in 0..options.workers {
+        let launch = |rank: u32, restarts: u32| -> Result {
             let mut command = Command::new(&options.command[0]);
             command.args(&options.command[1..]).envs(variables.clone());
+            match restarts {
+                0 => command.env_remove("GRADWIRE_RESTARTS"),
+                _ => command.env("GRADWIRE_RESTARTS", restarts.to_string()),
+            };
             guard.enlist(command.env("GRADWIRE_RANK", rank.to_string()));
             start(scope, rank, command, events.clone(), &finish).map_err(|error| {
-                format!("cannot start {:?} as rank {rank}: {error}", options.command[0])
-            })?;
-        }
-        supervise(options, &guard, &heard)
+                format!("cannot start {:?} as rank {rank}: {error}", options.command[0]).into()
+            })
+        };
+        (0..options.workers).try_for_each(|rank| launch(rank, 0))?;
+        supervise(options, &guard, &heard, launch)
     })
-}
-
-/// On Linux, a bound socket that does not listen keeps its port for a listener that asks for it.
-fn reserve_port() -> io::Result<(SocketAddr, Option<Socket>)> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
-    let address = socket.local_addr()?.as_socket().expect("it is an IP socket");
-    Ok((address, cfg!(target_os = "linux").then_some(socket)))
 }
 
 fn shared_variables(workers: u32, address: &str) -> Result<Vec<(&'static str, String)>> {
@@ -110,9 +115,15 @@ fn start<'scope>(
     thread().spawn(move || events.send(Event::Exited(rank, child.wait()))).map(drop)
 }
 
-/// Waits for every worker, and gives the exit status of the first that failed.
-fn supervise(options: &Options, guard: &Guard, events: &Receiver<Event>) -> Result<u8> {
-    let (mut running, mut failure, mut deadline) = (options.workers, None, None::<Instant>);
+/// Waits for every worker, and gives the command's exit status.
+fn supervise(
+    options: &Options,
+    guard: &Guard,
+    events: &Receiver<Event>,
+    launch: impl Fn(u32, u32) -> Result,
+) -> Result<u8> {
+    let mut policy = Policy::new(options.workers, options.restarts);
+    let (mut running, mut deadline) = (options.workers, None::<Instant>);
     while running > 0 {
         let patience =
             deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
@@ -120,17 +131,33 @@ fn supervise(options: &Options, guard: &Guard, events: &Receiver<Event>) -> Resu
             Ok(Event::Exited(rank, status)) => {
                 running -= 1;
                 let status = status?;
-                if !status.success() && failure.is_none() {
-                    failure = Some(code_of(status));
-                    if deadline.is_none() {
-                        guard.signal(Signal::TERM);
-                        deadline = Some(Instant::now() + options.grace);
+                let report =
+                    |sequel: &str| say(format_args!("rank {rank} failed ({status}){sequel}"));
+                match policy.exited(rank, code_of(status)) {
+                    Reaction::EndOthers => {
+                        if deadline.is_none() {
+                            guard.signal(Signal::TERM);
+                            deadline = Some(Instant::now() + options.grace);
+                        }
+                        report("");
                     }
-                    say(format_args!("rank {rank} failed ({status})"));
+                    Reaction::Restart(restarts) => {
+                        report(&format!(": restart {restarts}"));
+                        match launch(rank, restarts) {
+                            Ok(()) => running += 1,
+                            Err(error) => {
+                                say(error);
+                                policy.lost(code_of(status));
+                            }
+                        }
+                    }
+                    Reaction::GoOn if status.success() || deadline.is_some() => {}
+                    Reaction::GoOn => report(", and is not restarted"),
                 }
             }
             Ok(Event::Signalled(signal)) if !ENDING.contains(&signal) => guard.signal(signal),
             Ok(Event::Signalled(signal)) if deadline.is_none() => {
+                policy.end();
                 guard.signal(signal);
                 deadline = Some(Instant::now() + options.grace);
             }
@@ -138,11 +165,12 @@ fn supervise(options: &Options, guard: &Guard, events: &Receiver<Event>) -> Resu
             Ok(Event::Signalled(_)) | Err(_) => {
                 guard.signal(Signal::KILL);
                 say(format_args!("killed the workers that had not ended: {running}"));
-                return Ok(failure.unwrap_or(code_of(ExitStatus::from_raw(Signal::KILL.as_raw()))));
+                let killed = code_of(ExitStatus::from_raw(Signal::KILL.as_raw()));
+                return Ok(policy.failure().unwrap_or(killed));
             }
         }
     }
-    Ok(failure.unwrap_or(SUCCESS))
+    Ok(policy.failure().unwrap_or(SUCCESS))
 }
 
 /// As a shell reports it.

@@ -10,6 +10,7 @@ mod gradients;
 mod leaving;
 mod network;
 mod scenario;
+mod streams;
 mod summary;
 mod witness;
 mod workload;

@@ -11,6 +11,8 @@ pub struct Summary {
     pub failed_calls: u64,
     /// Values that were made behind references.
     pub values: u64,
+    /// Items that were taken from streams.
+    pub streamed_items: u64,
     /// Backward passes that succeeded and were compared.
     pub passes: u64,
     /// Returns from `sync` without an error.
@@ -35,6 +37,7 @@ impl Summary {
         self.calls += other.calls;
         self.failed_calls += other.failed_calls;
         self.values += other.values;
+        self.streamed_items += other.streamed_items;
         self.passes += other.passes;
         self.syncs += other.syncs;
         self.faults += other.faults;
@@ -46,11 +49,12 @@ impl Summary {
     }
 
     /// Each count, and what it counts.
-    pub fn counts(&self) -> [(u64, &'static str); 10] {
+    pub fn counts(&self) -> [(u64, &'static str); 11] {
         [
             (self.calls, "calls"),
             (self.failed_calls, "failed calls"),
             (self.values, "values"),
+            (self.streamed_items, "streamed items"),
             (self.passes, "passes"),
             (self.syncs, "syncs"),
             (self.faults, "faults"),

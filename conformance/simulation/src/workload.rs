@@ -11,8 +11,8 @@ use gradwire_core::{Buffer, Builder, Destination, ErrorKind, RRef, RemoteFn, Wor
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::executor::Host;
-use crate::gradients;
 use crate::witness::{Held, Tracked, Witness};
+use crate::{gradients, streams};
 
 const MAX_DEPTH: u32 = 3;
 const MAX_STASH: usize = 4;
@@ -54,7 +54,7 @@ pub(crate) fn serve(builder: Builder, witness: &Arc<Witness>) -> Builder {
         }
     };
     let (working, making, hauling) = (actor(witness), actor(witness), actor(witness));
-    builder
+    streams::serve(builder, witness)
         .serve(WORK, move |call, (order, given, cargo)| {
             let mut actor = working(call.worker(), order);
             async move {
@@ -91,7 +91,7 @@ pub(crate) fn serve(builder: Builder, witness: &Arc<Witness>) -> Builder {
 impl Actor {
     /// Does one thing. Most can fail, and the witness judges whether they may.
     pub(crate) async fn act(&mut self) {
-        match self.rng.u8(..16) {
+        match self.rng.u8(..17) {
             0..6 => self.call().await,
             6..8 => self.create(),
             8..11 => self.peek().await,
@@ -110,6 +110,7 @@ impl Actor {
                 self.worker.spawn(work).detach();
             }
             15 if self.rng.u8(..6) == 0 => self.haul().await,
+            16 => streams::consume(self).await,
             _ => self.pause().await,
         }
     }
@@ -124,7 +125,7 @@ impl Actor {
         (self.rng.u8(..6) == 0).then_some(Duration::from_micros(micros))
     }
 
-    async fn pause(&mut self) {
+    pub(crate) async fn pause(&mut self) {
         self.worker.sleep(Duration::from_millis(20).mul_f64(self.rng.f64().powi(3))).await;
     }
 

@@ -31,6 +31,7 @@ mod serving;
 mod snapshots;
 mod stopping;
 mod strangers;
+mod streams;
 mod sync;
 mod traces;
 mod training;
@@ -66,6 +67,7 @@ pub(crate) fn all() -> Vec<Case> {
         training::cases(),
         references::cases(),
         passing::cases(),
+        streams::cases(),
         snapshots::cases(),
         traces::cases(),
         #[cfg(feature = "candle")]

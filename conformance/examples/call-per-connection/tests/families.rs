@@ -4,7 +4,8 @@ use call_per_connection::CallPerConnection;
 use gradwire::runtime::Tokio;
 use gradwire_conformance::{Subject, verdicts};
 
-const FAMILIES: [&str; 7] = ["agent", "nested", "cleanup", "sync", "reinit", "refs", "gradients"];
+const FAMILIES: [&str; 8] =
+    ["agent", "nested", "cleanup", "sync", "reinit", "refs", "streams", "gradients"];
 
 fn main() {
     let subject = Subject::agent("agent", CallPerConnection::default).on("tokio", Tokio::start);

@@ -146,7 +146,8 @@ impl Running {
 
     /// Waits until another item is wanted, or says that none ever will be.
     pub(super) async fn is_wanted(&self) -> bool {
-        let begin = |state: &mut State| state.window.has_room().then(|| state.phase = Phase::Making);
+        let begin =
+            |state: &mut State| state.window.has_room().then(|| state.phase = Phase::Making);
         self.producer.wait_for(&self.producer.pulled, begin).await.is_some()
     }
 

@@ -60,7 +60,8 @@ impl Serialize for Packed {
 impl<'de> Deserialize<'de> for Packed {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (payload, indices): (ByteBuf, Vec<u32>) = Deserialize::deserialize(deserializer)?;
-        let buffers = indices.into_iter().map(|index| adopt(index, |buffer| Ok(buffer.into_shared())));
+        let buffers =
+            indices.into_iter().map(|index| adopt(index, |buffer| Ok(buffer.into_shared())));
         let buffers = buffers.collect::<Result<_>>().map_err(de::Error::custom)?;
         Ok(Self { payload: payload.into_vec(), buffers })
     }
