@@ -5,16 +5,18 @@
 """
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["autograd", "checkpoint", "interop", "nn", "optim", "rpc", "trace"]
+__all__ = ["Stream", "autograd", "checkpoint", "interop", "nn", "optim", "rpc", "trace"]
 
 if TYPE_CHECKING:
     from . import autograd, checkpoint, interop, nn, optim, rpc, trace
+    from ._torch.streams import Stream
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "Stream":
+        return importlib.import_module(f"{__name__}._torch.streams").Stream
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

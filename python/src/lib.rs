@@ -7,7 +7,7 @@
 //
 //   joining, worker                   starting a worker, and its calls
 //   serving, reply                    the two ends of a call
-//   payload, data                     what Python's calls carry, and what Rust's do
+//   payload, streams, data            what Python's calls carry, and what Rust's do
 //   context, reference
 //   engine                            PyTorch as an engine
 //   runtime, waiting, memory, error
@@ -26,6 +26,7 @@ mod reference;
 mod reply;
 mod runtime;
 mod serving;
+mod streams;
 mod threads;
 mod waiting;
 mod worker;
@@ -51,6 +52,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<reference::Reference>()?;
     module.add_class::<reply::Reply>()?;
     module.add_class::<serving::Responder>()?;
+    module.add_class::<streams::Stream>()?;
+    module.add_class::<streams::Watch>()?;
     module.add_class::<waiting::Latch>()?;
     module.add_class::<worker::Worker>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;

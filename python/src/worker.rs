@@ -24,7 +24,8 @@ use crate::process::{Object, Unforked};
 use crate::reference::Reference;
 use crate::reply::Reply;
 use crate::serving::{CALL, CREATE, named};
-use crate::waiting::wait;
+use crate::streams::Stream;
+use crate::waiting::{wait, wait_unless_ready};
 
 /// How long a worker that does not wait for the others spends on telling them.
 const GOODBYE: Duration = Duration::from_secs(1);
@@ -65,22 +66,29 @@ impl Worker {
     }
 
     /// Calls `start` in the route's context, and again once there is room if the queue was full.
-    /// torch's calls never fail for load.
+    /// torch's calls never fail for load. One that moves a stream cannot be repeated, so it waits first.
     fn start<T>(
         &self,
         py: Python<'_>,
         Route(to, label, timeout, context): Route<'_>,
+        has_streams: bool,
         start: impl Fn(&gradwire::Worker, Target<'_>) -> Result<T>,
     ) -> PyResult<Result<T>> {
         let worker = self.worker.get()?;
         let context = context.as_ref().map(|context| context.get().handle()).transpose()?;
         let timeout = if timeout < 0.0 { worker.default_timeout() } else { limit(timeout) };
         let target = to.target().labelled(&label).with_timeout(timeout);
+        if has_streams {
+            // The call reports a callee that is unknown or gone.
+            let _ = wait_unless_ready(py, worker.ready(target))?;
+        }
         loop {
             let attempt = || start(worker, target);
             match context.map_or_else(attempt, |context| context.enter(attempt)) {
                 // The queue ends by the timeouts of the calls in it.
-                Err(error) if is_full(&error) => wait(py, worker.ready(target))?.or_raise(py)?,
+                Err(error) if is_full(&error) && !has_streams => {
+                    wait(py, worker.ready(target))?.or_raise(py)?
+                }
                 started => return Ok(started),
             }
         }
@@ -122,8 +130,9 @@ fn describe(worker: &WorkerInfo) -> (String, u32) {
 #[pymethods]
 impl Worker {
     fn call(&self, py: Python<'_>, route: Route<'_>, request: Payload) -> PyResult<Payload> {
-        let call =
-            self.start(py, route, |worker, to| accepted(worker.call(to, CALL, request.clone())))?;
+        let call = self.start(py, route, request.has_streams(), |worker, to| {
+            accepted(worker.call(to, CALL, request.clone()))
+        })?;
         drop(request);
         wait(py, outcome(call))?.or_raise(py)
     }
@@ -138,7 +147,7 @@ impl Worker {
         let start = |worker: &gradwire::Worker, to: Target<'_>| {
             accepted(worker.call(to, CALL, request.clone()))
         };
-        let call = self.start(settle.py(), route, start)?;
+        let call = self.start(settle.py(), route, request.has_streams(), start)?;
         check_sendable(settle.py(), &call)?;
         Ok(Reply::new(self.worker.get()?, outcome(call), settle))
     }
@@ -154,14 +163,14 @@ impl Worker {
         let start = |worker: &gradwire::Worker, to: Target<'_>| {
             accepted(worker.call(to, function, request.0.clone()))
         };
-        let call = self.start(settle.py(), route, start)?;
+        let call = self.start(settle.py(), route, false, start)?;
         check_sendable(settle.py(), &call)?;
         let call = outcome(call).map(|reply: Result<Data>| reply.map(PyData));
         Ok(Reply::new(self.worker.get()?, call, settle))
     }
 
     fn remote(&self, py: Python<'_>, route: Route<'_>, request: Payload) -> PyResult<Reference> {
-        let created = self.start(py, route, |worker, to| {
+        let created = self.start(py, route, request.has_streams(), |worker, to| {
             let reference = worker.remote(to, CREATE, request.clone())?;
             match reference.created().now_or_never() {
                 Some(Err(error)) if is_full(&error) => Err(error),
@@ -179,6 +188,15 @@ impl Worker {
 
     fn keep(&self, value: &Bound<'_, PyAny>) -> PyResult<Reference> {
         Ok(Reference::new(self.worker.get()?.keep(Object::new(value))))
+    }
+
+    /// `payloads` is a generator.
+    fn stream(&self, payloads: &Bound<'_, PyAny>, window: usize) -> PyResult<Stream> {
+        Ok(Stream::new(self.worker.get()?, Object::new(payloads), window))
+    }
+
+    fn next_item(&self, py: Python<'_>, of: &Stream, timeout: f64) -> PyResult<Option<Payload>> {
+        of.next(py, self.worker.get()?, limit(timeout))
     }
 
     fn open_context(&self, py: Python<'_>) -> PyResult<Context> {

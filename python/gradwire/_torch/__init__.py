@@ -1,7 +1,7 @@
 """What is particular to torch. Each module uses only those on the lines below its own.
 
 lifecycle, meeting                  starting and stopping
-references
+references, streams
 calls, serving                      the two ends of a call
 requests, pickling, futures, errors
 sweep, contexts, saved, replicas    gradients

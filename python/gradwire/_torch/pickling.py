@@ -1,4 +1,4 @@
-"""A value as a pickle, with its tensors and references beside it."""
+"""A value as a pickle, with its tensors, references and streams beside it."""
 
 import functools
 import io
@@ -16,7 +16,7 @@ from .. import _native
 from . import agent, sweep, tensors
 
 #: A lone plain tensor needs no pickle.
-Payload = tuple[bytes, list[_native.Tensor], list[_native.Reference]]
+Payload = tuple[bytes, list[_native.Tensor], list[Any]]
 
 #: How a program's own types are to be pickled in calls.
 reducers: dict[type, Callable[[Any], Any]] = {}
@@ -110,16 +110,16 @@ def is_in_call() -> bool:
     return _thread.packer is not None
 
 
-def attach_reference(reference: _native.Reference) -> int:
+def attach_reference(reference: _native.Reference | _native.Stream) -> int:
     """Gives the index by which `arrived_reference` finds it."""
     assert _thread.packer is not None
     _thread.packer.references.append(reference)
     return len(_thread.packer.references) - 1
 
 
-def arrived_reference(index: int) -> _native.Reference:
+def arrived_reference(index: int) -> Any:
     if _thread.arrived is None:
-        raise pickle.UnpicklingError("an RRef can only be unpickled as part of its call")
+        raise pickle.UnpicklingError("an RRef or a Stream can only be unpickled as part of its call")
     return _thread.arrived[0][2][index]
 
 
@@ -128,7 +128,7 @@ class _Packer(pickle.Pickler):
     callee: str | int | None
     loans: list[tensors.Loan] | None
     tensors: list[_native.Tensor]
-    references: list[_native.Reference]
+    references: list[_native.Reference | _native.Stream]
     # A module that travels is a copy, with parameters of its own, so those are given no edges.
     copied: set[int]
     edges: set[int]
