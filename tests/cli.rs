@@ -1,5 +1,8 @@
 //! The `gradwire` command, as a user runs it.
 
+#[path = "cli/restarts.rs"]
+mod restarts;
+
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
@@ -198,10 +201,12 @@ fn nothing_outlives_a_launcher_that_is_killed() {
 
 #[test]
 fn mistakes_are_named() {
-    let mistakes: [(&[&str], &str); 4] = [
+    let mistakes: [(&[&str], &str); 6] = [
         (&["run", "-n1", "./no-such-program"], "cannot start \"./no-such-program\""),
         (&["run", "-n0", "true"], "--workers"),
         (&["run", "-n1", "--grace=nan", "true"], "--grace"),
+        (&["run", "-n1", "--restarts=-1", "true"], "--restarts"),
+        (&["run", "-n2", "--address=127.0.0.1:1,,", "true"], "is not an address"),
         (&["status", "nowhere"], "is not an address"),
     ];
     for (arguments, expected) in mistakes {

@@ -125,14 +125,12 @@ async fn a_reference_outlasts_its_stream(rig: &Rig) -> Outcome {
     let mut parts = a.call("b", PARTS, ()).await?.with_window(1);
     eventually("the stream has been claimed", || count(&a, ACTIVE) == 0).await?;
     let claims = rig.faults().on_request("a", "gradwire.ref.claim", Fault::Hold, 3);
-    let early = select(parts.next(), pin!(claims.hits().reached(3))).map(|first| match first {
-        Either::Left(_) => true,
-        Either::Right(_) => false,
-    });
-    let early = early.await || within(BRIEF, parts.next()).await.is_some();
+    let early =
+        matches!(select(parts.next(), pin!(claims.hits().reached(3))).await, Either::Left(_))
+            || within(BRIEF, parts.next()).await.is_some();
     assert!(!early, "an item was taken while its references could still be freed");
     drop(claims);
-    let (own, far, _) = next(&mut parts).await?;
+    let (own, far, _inner) = next(&mut parts).await?;
     drop(parts);
     eventually("the stream has been closed", || open_streams(&b) == 1).await?;
     assert_eq!([own.fetch().await?.value, far.fetch().await?.value], [0; 2]);

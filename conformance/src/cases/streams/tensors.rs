@@ -24,7 +24,7 @@ async fn tensors_arrive_as_they_were_made_and_as_constants(rig: &Rig) -> Outcome
         })
     };
     let [a, _b] = rig.workers(serve).await?;
-    let read = async |_: &_| Ok(a.call("b", BATCHES, 5).await?.try_collect().await?);
+    let read = async |_| Ok(a.call("b", BATCHES, 5).await?.try_collect().await?);
     let batches: Vec<(Tensor, u32)> = a.autograd(read).await?;
     assert_eq!(batches.len(), 5);
     for (expected, (inputs, label)) in (0..).zip(batches) {
