@@ -36,6 +36,7 @@ pub use services::group::meeting_point::{LocalMeeting, MeetingPoint};
 pub use services::group::view::View;
 pub use services::references::{RRef, RefId};
 pub use services::snapshot::{OpenCall, Snapshot, Traffic};
+pub use services::streams::RemoteStream;
 pub use services::wire::{self, Wire};
 #[doc(hidden)]
 pub use worker::Defaults;

@@ -12,6 +12,7 @@ mod leaving;
 mod network;
 pub mod scale;
 mod scenario;
+mod streams;
 mod summary;
 mod upheaval;
 mod views;

@@ -34,6 +34,7 @@ mod serving;
 mod snapshots;
 mod stopping;
 mod strangers;
+mod streams;
 mod sync;
 mod traces;
 mod training;
@@ -76,6 +77,7 @@ pub(crate) fn all() -> Vec<Case> {
         training::cases(),
         references::cases(),
         passing::cases(),
+        streams::cases(),
         snapshots::cases(),
         traces::cases(),
         #[cfg(feature = "candle")]
