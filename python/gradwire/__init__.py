@@ -7,10 +7,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Stream", "autograd", "checkpoint", "interop", "nn", "optim", "replica", "rpc", "trace"]
+__all__ = [
+    "Stream",
+    "autograd",
+    "checkpoint",
+    "collectives",
+    "interop",
+    "nn",
+    "optim",
+    "replica",
+    "rpc",
+    "trace",
+]
 
 if TYPE_CHECKING:
-    from . import autograd, checkpoint, interop, nn, optim, replica, rpc, trace
+    from . import autograd, checkpoint, collectives, interop, nn, optim, replica, rpc, trace
     from ._torch.streams import Stream
 
 

@@ -14,6 +14,19 @@ create_exception!(
     "A failure other than a function's own exception. It has the attributes `kind` and `may_have_run`."
 );
 
+create_exception!(
+    gradwire.rpc,
+    NoQuorumError,
+    RpcError,
+    "This worker's side of an elastic group may not go on, since another side may be doing so."
+);
+create_exception!(
+    gradwire.rpc,
+    StaleError,
+    RpcError,
+    "What was asked for no longer exists: a reference's value, a context, or training to join."
+);
+
 pub(crate) trait OrRaise<T> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T>;
 }
@@ -35,7 +48,12 @@ fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
         _ => "",
     };
     let text = error.to_string().replace("`Graph::Keep`", "`retain_graph=True`");
-    let exception = RpcError::new_err(format!("{opening}{text}"));
+    let raise = match error.kind() {
+        ErrorKind::NoQuorum => NoQuorumError::new_err,
+        ErrorKind::Stale => StaleError::new_err,
+        _ => RpcError::new_err,
+    };
+    let exception = raise(format!("{opening}{text}"));
     exception.value(py).setattr("kind", format!("{:?}", error.kind()))?;
     exception.value(py).setattr("may_have_run", error.may_have_run())?;
     Ok(exception)

@@ -28,8 +28,9 @@ pub(crate) struct Place<'py> {
     rank: u32,
     size: Option<u32>,
     is_founder: Option<bool>,
-    /// Where to listen, with port 0.
     listen: Option<String>,
+    /// Where other members of an elastic group listen.
+    through: Vec<String>,
     timeout: f64,
 }
 
@@ -45,6 +46,7 @@ pub(crate) struct Options {
     num_worker_threads: usize,
     rpc_timeout: f64,
     silence_limit: f64,
+    elastic: bool,
     _uses_shared_memory: bool,
 }
 
@@ -58,9 +60,16 @@ pub(crate) fn join(
 ) -> PyResult<Worker> {
     let py = server.py();
     let (group, recorder) = (group(&place).or_raise(py)?, recorder());
+    let group = if options.elastic { group.into_elastic() } else { group };
     let builder = builder(name, &place, &options).or_raise(py)?;
     let builder = serving::install(recorder.attach(builder), server, &served_names)?;
     Ok(Worker::new(wait(py, builder.join(group))?.or_raise(py)?, recorder))
+}
+
+/// How many ranks the launcher has started.
+#[pyfunction]
+pub(crate) fn launched_size(py: Python<'_>) -> PyResult<Option<u32>> {
+    Ok(Group::from_env().or_raise(py)?.size())
 }
 
 #[pyfunction]
@@ -88,7 +97,7 @@ fn builder(name: String, place: &Place<'_>, options: &Options) -> Result<Builder
     (limits.handler_bytes, limits.nested_bytes) = (2 << 30, 2 << 30);
     // Nor does torch limit a message, and one may be a whole model.
     limits.message_bytes = usize::MAX / 2;
-    let builder = Builder::new(name)
+    let builder = gradwire::collectives::install(Builder::new(name))
         .runtime(Arc::new(Paced::start()?))
         .transports(backend.transports()?)
         .key(Key::for_user()?)
@@ -113,7 +122,8 @@ fn group(place: &Place<'_>) -> Result<Group> {
         Some(Meeting::Stored(store)) => at(Stored(Object::new(store)), place),
     };
     let group = place.is_founder.into_iter().fold(group, Group::founding);
-    Ok(group.join_timeout(limit(place.timeout).unwrap_or(Duration::MAX)))
+    let through = place.through.iter().map(|it| it.parse()).collect::<Result<Vec<Address>>>()?;
+    Ok(group.through(through).join_timeout(limit(place.timeout).unwrap_or(Duration::MAX)))
 }
 
 /// Its methods are called on the thread that joins, which is Python's.

@@ -5,7 +5,7 @@
 
 // Each module uses only those on the lines below its own.
 //
-//   replica
+//   replica, collectives
 //   joining, worker                   starting a worker, and its calls
 //   serving, reply                    the two ends of a call
 //   payload, streams, data            what Python's calls carry, and what Rust's do
@@ -14,6 +14,7 @@
 //   runtime, waiting, memory, error
 //   process, threads, housekeeper     being a guest in the interpreter
 
+mod collectives;
 mod context;
 mod data;
 mod engine;
@@ -46,6 +47,10 @@ fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("RpcError", module.py().get_type::<error::RpcError>())?;
+    module.add("NoQuorumError", module.py().get_type::<error::NoQuorumError>())?;
+    module.add("StaleError", module.py().get_type::<error::StaleError>())?;
+    module.add_class::<collectives::Communicator>()?;
+    module.add_class::<collectives::Work>()?;
     module.add_class::<context::Context>()?;
     module.add_class::<data::PyData>()?;
     module.add_class::<engine::PySweep>()?;
@@ -63,6 +68,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(joining::join, module)?)?;
     module.add_function(wrap_pyfunction!(joining::key_file, module)?)?;
+    module.add_function(wrap_pyfunction!(joining::launched_size, module)?)?;
     module.add_function(wrap_pyfunction!(joining::start_trace, module)?)?;
     module.add_function(wrap_pyfunction!(process::collect, module)?)?;
     module.add_function(wrap_pyfunction!(process::after_fork, module)?)?;

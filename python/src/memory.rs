@@ -8,8 +8,11 @@
 )]
 
 use std::ffi::c_int;
+use std::ops::Range;
+use std::ptr::NonNull;
 use std::slice;
 
+use bytemuck::Pod;
 use gradwire::{Buffer, Bytes};
 use gradwire_autograd_core::tensor::{Description, ElementType, Layout};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
@@ -95,6 +98,63 @@ struct Borrowed {
 impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
         self.span.bytes()
+    }
+}
+
+/// The elements of a contiguous tensor on the CPU, where they lie.
+///
+/// It keeps the tensor, whose storage the package or the program does not resize meanwhile.
+pub(crate) struct Elements<T, K> {
+    start: NonNull<T>,
+    count: usize,
+    _tensor: K,
+}
+
+// SAFETY: It is a slice of plain numbers with its owner.
+unsafe impl<T: Pod + Send, K: Send> Send for Elements<T, K> {}
+
+impl<T: Pod, K> Elements<T, K> {
+    /// `keep` gives what holds the tensor.
+    pub(crate) fn of<'a, 'py>(
+        tensor: &'a Bound<'py, PyAny>,
+        keep: impl FnOnce(&'a Bound<'py, PyAny>) -> K,
+    ) -> PyResult<Self> {
+        let py = tensor.py();
+        let count: usize = tensor.call_method0(intern!(py, "numel"))?.extract()?;
+        let size: usize = tensor.getattr(intern!(py, "itemsize"))?.extract()?;
+        let start = match count {
+            0 => NonNull::dangling().as_ptr(),
+            _ => address(tensor, size, count.saturating_mul(size))? as *mut T,
+        };
+        let start = NonNull::new(start).filter(|it| it.is_aligned() && size == size_of::<T>());
+        let start = start.ok_or_else(|| PyValueError::new_err("this tensor is not aligned"))?;
+        Ok(Self { start, count, _tensor: keep(tensor) })
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.addresses(), other.addresses());
+        ours.start < theirs.end && theirs.start < ours.end
+    }
+
+    fn addresses(&self) -> Range<usize> {
+        let start = self.start.addr().get();
+        start..start + self.count * size_of::<T>()
+    }
+}
+
+impl<T: Pod, K> AsRef<[T]> for Elements<T, K> {
+    fn as_ref(&self) -> &[T] {
+        // SAFETY: `of` has found them aligned and inside the storage of the tensor that it keeps, and
+        // any bits are a `T`. Another thread that changes them races as with any of torch's operators.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.count) }
+    }
+}
+
+impl<T: Pod, K> AsMut<[T]> for Elements<T, K> {
+    fn as_mut(&mut self) -> &mut [T] {
+        // SAFETY: As above. Asking for the storage's address has ended any copy-on-write sharing, and
+        // whoever reads and writes in one operation asks whether the two overlap.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.count) }
     }
 }
 

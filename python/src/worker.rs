@@ -127,7 +127,7 @@ async fn outcome<T>(started: Result<impl Future<Output = Result<T>>>) -> Result<
     started?.await
 }
 
-fn describe(worker: &WorkerInfo) -> (String, u32) {
+pub(crate) fn describe(worker: &WorkerInfo) -> (String, u32) {
     (worker.name().into(), worker.rank())
 }
 
@@ -221,6 +221,12 @@ impl Worker {
         Ok(self.worker.get()?.roster().iter().map(describe).collect())
     }
 
+    /// Its number and its members.
+    fn view(&self, py: Python<'_>) -> PyResult<(u64, Vec<(String, u32)>)> {
+        let view = wait_unless_ready(py, self.worker.get()?.view())?.or_raise(py)?;
+        Ok((view.number(), view.members().iter().map(describe).collect()))
+    }
+
     #[getter]
     fn timeout(&self) -> PyResult<f64> {
         Ok(self.worker.get()?.default_timeout().unwrap_or_default().as_secs_f64())
@@ -263,7 +269,7 @@ impl Worker {
     }
 
     /// Stops without waiting for the others, and tells them `why`. It works while the interpreter ends too.
-    fn abandon(&self, py: Python<'_>, why: &str) -> PyResult<()> {
+    pub(crate) fn abandon(&self, py: Python<'_>, why: &str) -> PyResult<()> {
         let (worker, cause) = (self.worker.get()?, Error::new(ErrorKind::NotRunning, why));
         py.detach(|| block_within(GOODBYE, worker.abandon(&cause)));
         Ok(())

@@ -12,6 +12,7 @@ others is pickled by name, so that must be at the top of its module.
 
 import contextlib
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import random
@@ -115,12 +116,22 @@ def group(tmp_path):
 
 
 @pytest.fixture
-def port():
-    """A port on loopback that was free a moment ago, under those that the system gives out."""
-    for candidate in random.sample(range(20_000, 30_000), 100):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", candidate)):
-            return candidate
-    raise AssertionError("no port is free")
+def ports():
+    """Gives so many on loopback that were free a moment ago, under those the system gives out."""
+
+    def free():
+        for candidate in random.sample(range(20_000, 30_000), 100):
+            with contextlib.suppress(OSError):
+                socket.create_server(("127.0.0.1", candidate)).close()
+                yield candidate
+        raise AssertionError("no port is free")
+
+    return lambda count: list(itertools.islice(free(), count))
+
+
+@pytest.fixture
+def port(ports):
+    return ports(1)[0]
 
 
 @pytest.fixture

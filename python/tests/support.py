@@ -33,3 +33,8 @@ def eventually(condition):
     """The group's time limit ends it."""
     while not condition():
         time.sleep(0.01)
+
+
+def join_elastic(rank, size, url, **options):
+    chosen = rpc.TensorPipeRpcBackendOptions(**{"init_method": url, "elastic": True, **options})
+    rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=chosen)

@@ -185,7 +185,7 @@ def test_a_death_ends_the_other_side(group):
         first, victim = rpc.rpc_sync("w1", keep, (sent := count(),))
         assert (first, next(stream)) == (0, 0)
         os.kill(victim, signal.SIGKILL)
-        with pytest.raises(rpc.RpcError, match="stream from `w1`.* at item 1"):
+        with pytest.raises(rpc.RpcError, match=r"stream from `w1`.* at item 1"):
             next(stream)
         eventually(lambda: "closed" in events and not any(counts().values()))
         del sent

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -57,6 +58,14 @@ class WorkerInfo:
 
     def __repr__(self) -> str:
         return f"WorkerInfo(id={self._id}, name={self._name})"
+
+
+@dataclass(frozen=True)
+class View:
+    """The members that a group has agreed on, by rank. Later views have greater numbers."""
+
+    number: int
+    members: tuple[WorkerInfo, ...]
 
 
 class Agent:

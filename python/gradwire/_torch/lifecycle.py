@@ -28,7 +28,8 @@ def start(
             raise RuntimeError("RPC is already initialized: call `shutdown` first")
         server, timeout = serving.Server(name), max(options.rpc_timeout, _LEAST_JOIN_SECONDS)
         enter = functools.partial(_enter, name, options, server)
-        joined = meeting.join(enter, options.init_method, rank, size, timeout)
+        join = meeting.join_elastic if options.elastic else meeting.join
+        joined = join(enter, options.init_method, rank, size, timeout)
         started = agent.Agent(joined.worker, options, joined.is_static, joined.store)
         started.withdraw, started.stop_serving = joined.withdraw, server.stop
         agent.device_maps = {to: dict(pairs) for to, pairs in options.device_maps.items() if pairs}

@@ -44,6 +44,7 @@ class Place:
     timeout: float
     is_founder: bool | None = None
     listen: str | None = None
+    through: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -62,7 +63,7 @@ def join(start: Start, url: str, rank: int, size: int | None, timeout: float) ->
     scheme, _, address = url.partition("://")
     is_ours = "GRADWIRE_RANK" in os.environ and "MASTER_ADDR" not in os.environ
     if (scheme, address) == ("gradwire", "") or (scheme == "env" and is_ours):
-        return _join_as_launched(start, rank, size, timeout)
+        return Joined(_join_as_launched(start, rank, size, timeout), True)
     if scheme == "env" and rank == -1 and size is None and "WORLD_SIZE" in os.environ:
         size = -1
     if scheme == "gradwire":
@@ -70,6 +71,8 @@ def join(start: Start, url: str, rank: int, size: int | None, timeout: float) ->
             raise ValueError(
                 f"{url} needs a `rank`, and a `world_size` unless the group is dynamic"
             )
+        if "," in address:
+            raise ValueError(f"{url} has several addresses, which is only for `elastic=True`")
         return Joined(start(Place(address, rank, size, timeout)), size is not None)
     store = _Store(url, rank, size, timeout)
     if size is None:
@@ -80,14 +83,37 @@ def join(start: Start, url: str, rank: int, size: int | None, timeout: float) ->
     return Joined(worker, True, store.store, withdraw)
 
 
-def _join_as_launched(start: Start, rank: int, size: int | None, timeout: float) -> Joined:
+def join_elastic(start: Start, url: str, rank: int, size: int | None, timeout: float) -> Joined:
+    """It meets at the address of torch's store and starts none, which would die with rank 0."""
+    scheme, _, addresses = url.partition("://")
+    variables = os.environ
+    if (scheme, addresses) == ("env", ""):
+        has_agent = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if rank != -1 and not has_agent and variables.keys() >= {"MASTER_ADDR", "MASTER_PORT"}:
+            host = variables["MASTER_ADDR"].strip("[]")
+            addresses = f"{f'[{host}]' if ':' in host else host}:{variables['MASTER_PORT']}"
+            size = size or int(variables.get("WORLD_SIZE", 0))
+    elif scheme not in ("gradwire", "tcp") or "?" in addresses:
+        raise ValueError(
+            f"`elastic=True` cannot meet at {url}: give `env://` or `gradwire://HOST:PORT`"
+        )
+    if not addresses:
+        return Joined(_join_as_launched(start, rank, size, timeout), False)
+    if rank < 0 or size is None or size < 1:
+        raise ValueError("an elastic group needs a `rank`, and its founders' `world_size`")
+    first, *others = (address.strip() for address in addresses.split(","))
+    own = others[rank - 1] if 0 < rank <= len(others) else None
+    return Joined(start(Place(first, rank, size, timeout, listen=own, through=others)), False)
+
+
+def _join_as_launched(start: Start, rank: int, size: int | None, timeout: float) -> _native.Worker:
     worker = start(Place(None, 0, None, timeout))
-    launched = worker.info(None)[1], len(worker.roster())
+    launched = worker.info(None)[1], _native.launched_size()
     if rank not in (-1, launched[0]) or size not in (None, launched[1]):
         mistake = "`rank` and `world_size` are {} and {}, but the launcher's are {} and {}"
         worker.abandon(mistake := mistake.format(rank, size, *launched))
         raise ValueError(mistake)
-    return Joined(worker, True)
+    return worker
 
 
 # As in torch, it outlasts `shutdown`: a quicker worker may be at it already for the next group.

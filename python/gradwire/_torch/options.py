@@ -56,10 +56,14 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
     Args:
         num_worker_threads: How many handlers run at once, not counting those that wait for calls.
         rpc_timeout: The default timeout of a call in seconds, or 0 for none.
-        init_method: Where the group meets: one of torch's URLs, or `gradwire://HOST:PORT`.
+        init_method: Where the group meets: one of torch's URLs, or `gradwire://HOST:PORT`. For an
+            elastic group that may list more addresses after commas, at which ranks 1, 2 and so on
+            listen. A worker joins through any of them.
         device_maps: For each callee, the device there for each device here.
         devices: The accelerators that this worker uses. It is only checked that they exist.
         silence_limit: Seconds of silence after which a worker is declared dead. It is not torch's.
+        elastic: Whether any member may die, leave or come back, rank 0 too, once `world_size` of
+            them have founded the group. It is not torch's.
     """
 
     def __init__(
@@ -71,12 +75,14 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         device_maps: Mapping[str, Mapping[DeviceType, DeviceType]] | None = None,
         devices: Iterable[DeviceType] | None = None,
         silence_limit: float = 10.0,
+        elastic: bool = False,
         _transports: Sequence[str] | None = None,
         _channels: Sequence[str] | None = None,
     ) -> None:
         super().__init__(rpc_timeout, init_method)
         self.num_worker_threads = num_worker_threads
         self.silence_limit = _seconds("silence_limit", silence_limit)
+        self.elastic = elastic
         self._transports, self._channels = _transports, _channels
         self.device_maps: dict[str, DeviceMap] = {}
         for to, device_map in (device_maps or {}).items():
@@ -106,6 +112,8 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         _seconds("rpc_timeout", self.rpc_timeout)
         _check_choices("_transports", self._transports, _TRANSPORTS)
         _check_choices("_channels", self._channels, _CHANNELS)
+        if not isinstance(self.elastic, bool):
+            raise TypeError(f"`elastic` is True or False, not {self.elastic!r}")
         if self.num_worker_threads < 1:
             raise ValueError(f"`num_worker_threads` cannot be {self.num_worker_threads}")
         mapped = [device for device_map in self.device_maps.values() for device in device_map]

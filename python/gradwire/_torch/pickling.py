@@ -119,7 +119,9 @@ def attach_reference(reference: _native.Reference | _native.Stream) -> int:
 
 def arrived_reference(index: int) -> Any:
     if _thread.arrived is None:
-        raise pickle.UnpicklingError("an RRef or a Stream can only be unpickled as part of its call")
+        raise pickle.UnpicklingError(
+            "an RRef or a Stream can only be unpickled as part of its call"
+        )
     return _thread.arrived[0][2][index]
 
 

@@ -14,9 +14,9 @@ T = TypeVar("T")
 class Stream(Generic[T]):
     """The items of `iterable`, as a value that can go anywhere inside arguments and results.
 
-    Whoever gets it reads it with `for` or `async for`, and may hand the rest on. From the first read
-    `iterable` runs on a thread of its own, and its exception is raised after the items before it.
-    Closing or dropping the stream stops it, and so does the reader's death.
+    Whoever gets it reads it with `for` or `async for`, and may hand the rest on. From the first
+    read `iterable` runs on a thread of its own, and its exception is raised after the items before
+    it. Closing or dropping the stream stops it, and so does the reader's death.
 
     Args:
         iterable: A generator, a `DataLoader`, a list or the like.

@@ -6,11 +6,11 @@ import warnings
 import torch
 
 from .. import autograd, trace
-from .._native import RpcError
+from .._native import NoQuorumError, RpcError, StaleError
 from .._torch import agent, lifecycle
 from .._torch.agent import Agent as RpcAgent
 from .._torch.agent import Agent as TensorPipeAgent
-from .._torch.agent import WorkerInfo
+from .._torch.agent import View, WorkerInfo
 from .._torch.futures import Future
 from .._torch.references import RRef
 from .._torch.references import RRef as PyRRef
@@ -21,6 +21,7 @@ from .api import (
     _is_current_rpc_agent_set,
     _set_rpc_timeout,
     get_rpc_timeout,
+    get_view,
     get_worker_info,
     remote,
     rpc_async,
@@ -34,13 +35,16 @@ __all__ = [
     "AllGatherStates",
     "BackendType",
     "Future",
+    "NoQuorumError",
     "PyRRef",
     "RRef",
     "RpcAgent",
     "RpcBackendOptions",
     "RpcError",
+    "StaleError",
     "TensorPipeAgent",
     "TensorPipeRpcBackendOptions",
+    "View",
     "WorkerInfo",
     "_get_current_rpc_agent",
     "_is_current_rpc_agent_set",
@@ -50,6 +54,7 @@ __all__ = [
     "constants",
     "functions",
     "get_rpc_timeout",
+    "get_view",
     "get_worker_info",
     "init_rpc",
     "internal",
@@ -79,6 +84,7 @@ def init_rpc(
 
     With a `world_size` it returns when all have come. Without one the group is dynamic, and its
     members come and go. With neither that nor a `rank`, both are taken from the launcher.
+    The `world_size` of an elastic group is the number of its founders.
     """
     _warn_as_torch_does()
     if backend is not None and not isinstance(backend, BackendType):

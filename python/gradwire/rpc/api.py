@@ -12,7 +12,7 @@ import torch
 
 from .. import trace
 from .._torch import agent, calls, lifecycle, pickling, references, serving
-from .._torch.agent import WorkerInfo
+from .._torch.agent import View, WorkerInfo
 from .._torch.calls import Destination, RemoteFn
 from .._torch.futures import Future
 from .._torch.options import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
@@ -88,6 +88,16 @@ def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
     return agent.current().get_worker_info(worker_name)
 
 
+def get_view() -> View:
+    """The members that the group has agreed on. While they are agreeing on others, it waits.
+
+    It raises if this worker has lost a member and no further view will come: in a group of a fixed
+    size, or with a `NoQuorumError`. It is not torch's.
+    """
+    number, members = agent.current().worker.view()
+    return View(number, tuple(WorkerInfo._known(*member) for member in members))
+
+
 def get_rpc_timeout() -> float:
     """The default timeout of calls, in seconds."""
     return agent.current().worker.timeout
@@ -96,9 +106,9 @@ def get_rpc_timeout() -> float:
 def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
     """Stops this worker, whatever the outcome. `init_rpc` may then be called again.
 
-    If it is `graceful`, it serves calls until all work has ended and, unless the group is dynamic,
-    every worker has called this. A worker that has died makes it raise. `timeout` is in seconds,
-    and 0 is none.
+    If it is `graceful`, it serves calls until all work has ended and, unless the group is dynamic
+    or elastic, every worker has called this. A worker that has died then makes it raise. `timeout`
+    is in seconds, and 0 is none.
     """
     running, why = agent.current(), "it was shut down without waiting"
     try:
