@@ -34,7 +34,9 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     rank = os.environ.get("GRADWIRE_RANK") or os.environ["RANK"]
-    rpc.init_rpc(f"replica{rank}", rpc_backend_options=rpc.TensorPipeRpcBackendOptions(elastic=True))
+    rpc.init_rpc(
+        f"replica{rank}", rpc_backend_options=rpc.TensorPipeRpcBackendOptions(elastic=True)
+    )
     replica = Replica(model, optimizer, others=[scheduler])
 
     def forward(shard: int) -> Tensor:

@@ -2,22 +2,21 @@
 //!
 //! Its futures are polled on the thread that called, so that is where the model computes.
 
+use std::convert::identity;
 use std::future::ready;
 
-use bytemuck::try_cast_slice;
 use gradwire::collectives::replica::{self, Options, Part, Totals, Values};
 use gradwire::{Buffer, Failure, Result};
-use gradwire_autograd_core::tensor::ElementType;
 use parking_lot::{Mutex, MutexGuard};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::error::{OrRaise, failure};
-use crate::memory::{self, Block};
+use crate::memory::{Block, Elements};
 use crate::process::{Object, Process, Unforked, call_in};
 use crate::waiting::wait;
-use crate::worker::{Worker, limit};
+use crate::worker::{Worker, describe, limit};
 
 struct State {
     object: Object,
@@ -81,25 +80,41 @@ impl Shard {
 
     /// `term` is contiguous, on the CPU, and of the part's type.
     fn add(&self, part: usize, term: &Bound<'_, PyAny>, is_f64: bool) -> PyResult<()> {
-        let element_type = if is_f64 { ElementType::F64 } else { ElementType::F32 };
-        let (_, buffer) = memory::export(term, element_type, Some(term))?;
-        let values = match buffer.as_bytes() {
-            [] => return Ok(()),
-            bytes if is_f64 => try_cast_slice(bytes).map(Values::F64),
-            bytes => try_cast_slice(bytes).map(Values::F32),
+        let shard = self.0.get()?;
+        let added = if is_f64 {
+            shard.add(part, Values::F64(Elements::of(term, identity)?.as_ref()))
+        } else {
+            shard.add(part, Values::F32(Elements::of(term, identity)?.as_ref()))
         };
-        let values = values.map_err(|_| PyValueError::new_err("a gradient is not aligned"))?;
-        self.0.get()?.add(part, values).or_raise(term.py())
+        added.or_raise(term.py())
     }
 }
 
 #[pyclass(frozen, module = "gradwire._native")]
-pub(crate) struct Replica(Unforked<Mutex<replica::Replica<State>>>);
+pub(crate) struct Replica {
+    replica: Unforked<Mutex<replica::Replica<State>>>,
+    worker: Py<Worker>,
+}
+
+/// A replica whose wait is interrupted cannot go on, so it leaves, and the others do not wait for it.
+fn wait_or_leave<T: Send>(
+    worker: &Bound<'_, Worker>,
+    future: impl Future<Output = Result<T>> + Send,
+) -> PyResult<T> {
+    let py = worker.py();
+    match wait(py, future) {
+        Ok(outcome) => outcome.or_raise(py),
+        Err(interrupt) => {
+            let why = format!("its program was ended by {}", interrupt.get_type(py).name()?);
+            worker.get().abandon(py, &why).and(Err(interrupt))
+        }
+    }
+}
 
 impl Replica {
     fn lock(&self) -> PyResult<MutexGuard<'_, replica::Replica<State>>> {
         let busy = || PyRuntimeError::new_err("this replica is in the middle of a step");
-        self.0.get()?.try_lock().ok_or_else(busy)
+        self.replica.get()?.try_lock().ok_or_else(busy)
     }
 }
 
@@ -108,7 +123,7 @@ impl Replica {
     /// Each of the `parts` is a length, whether it is of `f64`, and whether it is rare.
     #[new]
     fn join(
-        worker: &Worker,
+        worker: &Bound<'_, Worker>,
         state: &Bound<'_, PyAny>,
         parts: Vec<(usize, bool, bool)>,
         team: (String, Option<Vec<u32>>),
@@ -119,14 +134,15 @@ impl Replica {
             let part = if is_f64 { Part::f64(length) } else { Part::f32(length) };
             if is_rare { part.rare() } else { part }
         };
-        let (py, parts) = (state.py(), Vec::from_iter(parts.into_iter().map(part)));
+        let parts = Vec::from_iter(parts.into_iter().map(part));
         let (name, ranks) = team;
         let options = Options::new().named(name).resuming_after(steps).timeout(limit(timeout));
         let options =
             options.among(move |it| ranks.as_ref().is_none_or(|ranks| ranks.contains(&it.rank())));
         let state = State { object: Object::new(state), parts: parts.len() };
-        let joining = replica::Replica::join(worker.get()?, state, &parts, options);
-        Ok(Self(Unforked::new(Mutex::new(wait(py, joining)?.or_raise(py)?))))
+        let joining = replica::Replica::join(worker.get().get()?, state, &parts, options);
+        let replica = Unforked::new(Mutex::new(wait_or_leave(worker, joining)?));
+        Ok(Self { replica, worker: worker.clone().unbind() })
     }
 
     fn step(&self, shards: usize, compute: &Bound<'_, PyAny>) -> PyResult<f64> {
@@ -135,17 +151,16 @@ impl Replica {
             let shard = Shard(Unforked::new(shard));
             ready(in_python(|py| call_in(compute.bind(py), (shard,))?.extract()))
         });
-        wait(py, step)?.or_raise(py)
+        wait_or_leave(self.worker.bind(py), step)
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        wait(py, self.lock()?.finish())?.or_raise(py)
+        wait_or_leave(self.worker.bind(py), self.lock()?.finish())
     }
 
     /// Its number of steps, and the replicas' names and ranks.
     fn standing(&self) -> PyResult<(u64, Vec<(String, u32)>)> {
         let replica = self.lock()?;
-        let members = replica.members().iter().map(|it| (it.name().into(), it.rank()));
-        Ok((replica.steps(), members.collect()))
+        Ok((replica.steps(), replica.members().iter().map(describe).collect()))
     }
 }

@@ -1,15 +1,20 @@
 """Replicas of a module, of which some die."""
 
 import copy
+import gc
 import json
 import multiprocessing
 import os
 import signal
 import sys
-import time
+import threading
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # Optimizers need it, and each forked worker would take seconds over it.
+from support import counts, eventually, join_elastic
 from torch import nn
 from torch.nn import functional
 
@@ -86,10 +91,7 @@ def train(rank, in_shard=lambda step: None, after_step=lambda step: None):
 
 
 def enter(rank, size, port, **options):
-    chosen = rpc.TensorPipeRpcBackendOptions(
-        init_method=f"gradwire://127.0.0.1:{port}", elastic=True, **options
-    )
-    rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=chosen)
+    join_elastic(rank, size, f"gradwire://127.0.0.1:{port}", **options)
 
 
 def ranks_of(replica):
@@ -97,7 +99,8 @@ def ranks_of(replica):
 
 
 @pytest.mark.parametrize(
-    ("victim", "harm"), [(0, "SIGKILL"), (2, "SIGKILL"), (0, "SIGSTOP"), (0, "SIGINT")]
+    ("victim", "harm"),
+    [(0, "SIGKILL"), (1, "SIGKILL"), (2, "SIGKILL"), (0, "SIGSTOP"), (0, "SIGINT")],
 )
 def test_survivors_take_the_steps_of_one_process(forked, port, victim, harm):
     def body(rank):
@@ -144,11 +147,77 @@ def test_a_side_without_a_quorum_stops(forked, port):
                 signal.raise_signal(signal.SIGSTOP)
 
         enter(rank, 3, port, silence_limit=3)
-        with pytest.raises(rpc.RpcError, match="quorum") as raised:
+        with pytest.raises(rpc.NoQuorumError, match="quorum"):
             train(rank, after_step=after_step)
-        assert raised.value.kind == "NoQuorum"
 
     forked(body, 3, doomed=[0, 1])
+
+
+def test_ctrl_c_in_a_wait_lets_the_others_go_on_while_its_program_lives(forked, port):
+    fork = multiprocessing.get_context("fork")
+    is_waiting, has_left, has_finished = fork.Event(), fork.Event(), fork.Event()
+
+    def interrupt():
+        is_waiting.wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def in_shard(step):
+        if step == 2 and not has_left.is_set():
+            eventually(lambda: counts()["collectives.early_bytes"])
+            is_waiting.set()
+            has_left.wait()
+
+    def body(rank):
+        enter(rank, 2, port)
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            threading.Thread(target=interrupt).start()
+            with pytest.raises(KeyboardInterrupt):
+                train(rank)
+            has_left.set()
+            has_finished.wait()
+        else:
+            assert ranks_of(train(rank, in_shard)) == [1]
+            has_finished.set()
+        rpc.shutdown()
+
+    forked(body, 2)
+
+
+def test_a_latecomer_is_told_that_training_has_ended(forked, port):
+    turn = multiprocessing.get_context("fork").Barrier(2)
+
+    def body(rank):
+        if rank == 0:
+            enter(0, 1, port)
+            replica = train(0)
+        turn.wait()
+        if rank == 1:
+            enter(1, 1, port)
+            with pytest.raises(rpc.StaleError, match="training has ended"):
+                train(1)
+        turn.wait()
+        assert rank == 1 or replica.steps == STEPS
+        rpc.shutdown()
+
+    forked(body, 2)
+
+
+def test_a_replica_in_a_cycle_is_freed_and_takes_its_hooks_along(group):
+    class Trainer:
+        def __init__(self, module):
+            optimizer = torch.optim.SGD(module.parameters(), 1)
+            self.replica = Replica(module, optimizer, before_update=lambda: self.replica.steps)
+            self.replica.step(1, lambda _: module.weight.sum())
+
+    def drive():
+        module = nn.Linear(1, 1)
+        trainer = weakref.ref(Trainer(module))
+        gc.collect()
+        assert trainer() is None
+        assert not module.weight._post_accumulate_grad_hooks
+
+    group(drive, size=1)
 
 
 def test_buffers_follow_the_mean_of_the_shards(group):
@@ -189,31 +258,25 @@ def test_buffers_follow_the_mean_of_the_shards(group):
 def test_reduction_overlaps_the_backward_pass(group):
     def drive():
         module = nn.Sequential(nn.Linear(1, 1024, bias=False), nn.Linear(1024, 1024, bias=False))
-        replica, seen = Replica(module, torch.optim.SGD(module.parameters(), 0.1)), []
+        replica, held = Replica(module, torch.optim.SGD(module.parameters(), 0.1)), []
         is_first = rpc.get_worker_info().id == 0
-
-        def look(_):
-            """It holds the pass between the layers, until the last layer's reduction is here."""
-            counts = rpc._get_current_rpc_agent().worker.counts
-            deadline = time.monotonic() + 60
-            while not counts()["collectives.early_bytes"] and time.monotonic() < deadline:
-                time.sleep(0.001)
-            seen.append(counts()["collectives.early_bytes"] > 0)
 
         def forward(_):
             outputs = module(torch.ones(1))
-            if replica.steps == 1:
-                # The other rank's pass cannot end before this rank's has begun.
-                if is_first:
-                    look(None)
-                    rpc.api._barrier(["w0", "w1"])
-                else:
-                    module[0].weight.register_hook(lambda _: rpc.api._barrier(["w0", "w1"]))
+            if replica.steps == 1 and is_first:
+                # The other rank is held between the layers, until its last layer's sum is here.
+                eventually(lambda: counts()["collectives.early_bytes"])
+                rpc.api._barrier(["w0", "w1"])
+                held.append(True)
+            elif replica.steps == 1:
+                module[0].weight.register_hook(
+                    lambda _: held.append(rpc.api._barrier(["w0", "w1"]))
+                )
             return outputs.sum()
 
         replica.step(2, forward)
         replica.step(2, forward)
-        assert seen == [True] * is_first
+        assert len(held) == 1
 
     group(drive, everywhere=True)
 
@@ -246,26 +309,50 @@ def test_an_exception_in_one_shard_fails_the_step_for_all(group):
         optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
         with pytest.raises(RuntimeError, match="came after the replica was made"):
             replica.step(1, forward)
+        with pytest.raises(TypeError, match="LBFGS, whose `step` needs a closure"):
+            Replica(module, torch.optim.LBFGS(module.parameters()))
 
     group(drive, everywhere=True)
 
 
-EXAMPLE = os.path.join(os.path.dirname(__file__), "..", "examples", "data_parallel.py")
+def die_and_come_back():
+    """A rank's program. The others hold their fifth step until rank 0 is back."""
+    rank, is_restarted = int(os.environ["GRADWIRE_RANK"]), "GRADWIRE_RESTARTS" in os.environ
+    computed = set()
+
+    def after_step(steps):
+        if (rank, steps) == (0, 2):
+            signal.raise_signal(signal.SIGKILL)
+        if steps == 4:
+            eventually(lambda: len(rpc.get_view().members) == 3)
+
+    options = rpc.TensorPipeRpcBackendOptions(elastic=True)
+    rpc.init_rpc(f"w{rank}", rpc_backend_options=options)
+    replica = train(rank, computed.add, after_step)
+    assert ranks_of(replica) == [0, 1, 2]
+    assert min(computed) >= 2 if is_restarted else rank != 0
+    print(json.dumps({"digest": replica.digest()}))
+    rpc.shutdown()
 
 
-@pytest.mark.parametrize("launcher", ["gradwire", "torchrun"])
-def test_the_example_runs_under_a_launcher(script, port, launcher):
-    command = {
-        "gradwire": ["-m", "gradwire", "run", "-n", "2", "--", sys.executable],
-        "torchrun": [
-            *("-m", "torch.distributed.run", "--nproc-per-node=2"),
-            *("--master-addr=127.0.0.1", f"--master-port={port}"),
-        ],
-    }[launcher]
-    with open(EXAMPLE) as source:
-        ended = script(source.read(), *command, arguments=["--steps=40"])
+def results(ended):
     assert ended.returncode == 0, ended.stderr
     lines = [line[line.index("{") :] for line in ended.stdout.splitlines() if "{" in line]
-    first, second = map(json.loads, lines)
+    return [json.loads(line) for line in lines]
+
+
+def test_gradwire_run_restarts_rank_0_into_the_living_group(script):
+    command = ["-m", "gradwire._command", "run", "-n", "3", "--restarts", "1", "--", sys.executable]
+    program = "import test_replica; test_replica.die_and_come_back()"
+    path = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    first, second, third = results(script(program, *command, PYTHONPATH=path))
+    assert first == second == third
+
+
+def test_the_example_runs_under_torchrun(script, port):
+    command = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    source = (Path(__file__).parents[1] / "examples" / "data_parallel.py").read_text()
+    first, second = results(script(source, *command, arguments=["--steps=40"]))
     assert first == second
     assert first["loss"] < 0.5

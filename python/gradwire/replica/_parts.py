@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import _native
 
-#: A length, whether the elements are float64 and not float32, and whether a step may well leave it out.
+#: A length, whether it is of float64 and not float32, and whether steps often leave it out.
 Description = tuple[int, bool, bool]
 
 
@@ -23,6 +23,8 @@ class Summed:
         described.append((like.numel() * (1 + self._is_complex), self._is_f64, is_rare))
 
     def widen(self, values: Tensor) -> Tensor:
+        if values.dtype is self._dtype and values.is_cpu and not values.is_neg():
+            return values.contiguous()
         real = torch.view_as_real(values.resolve_conj()) if self._is_complex else values
         return real.to("cpu", self._dtype).resolve_neg().contiguous()
 
@@ -34,9 +36,9 @@ class Summed:
         if (block := means[self._index]) is None:
             return None
         flat = torch.frombuffer(block, dtype=self._dtype)
-        return (torch.view_as_complex(flat.view(-1, 2)) if self._is_complex else flat).view(
-            self._shape
-        )
+        if self._is_complex:
+            flat = torch.view_as_complex(flat.view(-1, 2))
+        return flat.view(self._shape)
 
 
 class Gradient:

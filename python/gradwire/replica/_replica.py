@@ -1,5 +1,6 @@
 """What a program holds."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,24 +15,24 @@ from ._state import Forward, State, Stateful
 
 
 class Replica:
-    """One of several copies of `module` that train together, in the group of this process's worker.
+    """One of several copies of `module` that train together, in this worker's group.
 
-    Each step works through all shards of one global batch, however many replicas there are, and leaves
-    them all with the same bits. In an elastic group they go on whoever dies.
+    Each step works through all shards of one global batch, however many replicas there are, and
+    leaves them all with the same bits. In an elastic group they go on whoever dies.
 
-    Making one meets the others. The founders of a group all take the state of one of them, and a later
-    worker that of a live replica, so look at `steps` for where to go on.
+    Making one meets the others. The founders of a group all take the state of one of them, and a
+    later worker that of a live replica, so look at `steps` for where to go on.
 
     Args:
         module: Its parameters and persistent buffers are kept equal.
         optimizer: One or several. Each step calls their `step`.
         others: Objects with a `state_dict` that a newcomer needs too, such as a scheduler.
-        progress: Any value that can be pickled, which a newcomer copies as the attribute of this name.
+        progress: Any value that can be pickled. A newcomer copies the attribute of this name.
         before_update: Is called when `.grad` holds the batch's gradients, as to clip them.
         steps: How many this replica's state has had, if it is from a checkpoint.
         name: Keeps these replicas apart from those of another model in the same group.
         ranks: Those of the replicas, if the group has other members too.
-        timeout: Seconds to wait for a replica that is alive but does not do its part, or 0 for ever.
+        timeout: Seconds to wait for a replica that lives but does not do its part, or 0 for ever.
     """
 
     #: How many steps the replicas have made, failed ones included. It is the number of the next.
@@ -55,14 +56,16 @@ class Replica:
         if steps < 0 or not timeout >= 0:
             raise ValueError(f"`steps` and `timeout` cannot be {steps} and {timeout}")
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        for each in optimizers:
+            _check_steps_alone(each)
         self._worker = agent.current().worker
         self._state = State(module, optimizers, list(others), before_update)
         self._state.progress = progress
         team = name, None if ranks is None else list(ranks)
-        self._replica = _native.Replica(
-            self._worker, self._state, self._state.described, team, steps, timeout
-        )
-        weakref.finalize(self, self._state.unhook)
+        # The garbage collector cannot see what the extension holds, so that must close no cycle.
+        state = weakref.proxy(self._state)
+        described = self._state.described
+        self._replica = _native.Replica(self._worker, state, described, team, steps, timeout)
         self._look()
 
     @property
@@ -77,13 +80,13 @@ class Replica:
     def step(self, shards: int, forward: Forward) -> float:
         """Updates the parameters from a batch of so many `shards`, and gives its mean loss.
 
-        `forward(index)` gives a shard's mean loss, or that and its number of rows or tokens if shards
-        differ. Any replica may be asked for any shard, so that must depend only on `steps` and the
-        index. Do not call `backward`, `zero_grad` or the optimizer's `step`.
+        `forward(index)` gives a shard's mean loss, or that and its number of rows or tokens if
+        shards differ. Any replica may be asked for any shard, so that must depend only on `steps`
+        and the index. Do not call `backward`, `zero_grad` or the optimizer's `step`.
 
-        If `forward` raises anywhere, or a loss is not finite, every replica raises an `RpcError` of the
-        kind `"Failed"`. The step then counts and changes nothing, and the next may follow. After any
-        other `RpcError` this replica has left the group.
+        If `forward` raises anywhere, or a loss is not finite, every replica raises an `RpcError` of
+        the kind `"Failed"`. The step then counts and changes nothing, and the next may follow.
+        After any other `RpcError`, or Ctrl-C, this replica has left the group.
         """
         if shards < 1:
             raise ValueError(f"a step cannot have {shards} shards")
@@ -112,8 +115,8 @@ class Replica:
     def finish(self) -> None:
         """Waits until all replicas have made their last step, so that none leaves too soon.
 
-        It raises if their parameters differ. Keep this object until `rpc.shutdown`: it tells latecomers
-        that training has ended.
+        It raises if their parameters differ. Keep this object until `rpc.shutdown`: it tells
+        latecomers that training has ended.
         """
         self._replica.finish()
         self._state.unhook()
@@ -126,3 +129,13 @@ class Replica:
     def _look(self) -> None:
         self.steps, members = self._replica.standing()
         self.members = [WorkerInfo._known(*member) for member in members]
+
+
+def _check_steps_alone(optimizer: torch.optim.Optimizer) -> None:
+    kind = type(optimizer).__name__
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+        raise TypeError(f"a replica needs an optimizer, and a {kind} is none")
+    try:
+        inspect.signature(type(optimizer).step).bind(optimizer)
+    except TypeError:
+        raise TypeError(f"a replica cannot use {kind}, whose `step` needs a closure") from None

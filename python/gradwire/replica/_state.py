@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import io
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -24,6 +25,11 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+def _remove(hooks: dict[int, RemovableHandle]) -> None:
+    for hook in hooks.values():
+        hook.remove()
+
+
 class State:
     def __init__(
         self,
@@ -37,7 +43,7 @@ class State:
         self._optimizers, self._before_update = optimizers, before_update
         self._stateful: list[Stateful] = [module, *optimizers, *others]
         own = {id(it): it for it in module.parameters()}
-        self._outside = [it for it in self._optimized() if id(it) not in own]
+        self._outside = [it for key, it in self._optimized().items() if key not in own]
         tables = (nn.Embedding, nn.EmbeddingBag)
         sparse = {id(it.weight) for it in module.modules() if isinstance(it, tables) and it.sparse}
         self._gradients = {
@@ -53,29 +59,28 @@ class State:
             if path in saved
         ]
         self._hooks: dict[int, RemovableHandle] = {}
+        # The hooks do not keep this object, and go with it.
+        self.unhook = weakref.finalize(self, _remove, self._hooks)
         self._shard: _native.Shard | None = None
 
-    def _optimized(self) -> list[Tensor]:
+    def _optimized(self) -> dict[int, Tensor]:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return list({id(it): it for group in groups for it in group["params"]}.values())
+        return {id(it): it for group in groups for it in group["params"]}
 
     def prepare(self) -> None:
         """Comes before each step, since parameters may have been thawed or added."""
-        if any(id(it) not in self._gradients for it in self._optimized()):
+        if not self._gradients.keys() >= self._optimized().keys():
             raise RuntimeError("the optimizer has a parameter that came after the replica was made")
         for key, gradient in self._gradients.items():
             parameter = gradient.parameter
             if parameter.requires_grad and key not in self._hooks:
-                hook = functools.partial(self._on_gradient, gradient)
+                hook = functools.partial(State._on_gradient, weakref.ref(self), key)
                 self._hooks[key] = parameter.register_post_accumulate_grad_hook(hook)
 
-    def unhook(self) -> None:
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
-
-    def _on_gradient(self, gradient: Gradient, _: Tensor) -> None:
-        if self._shard is not None:
-            gradient.move_to(self._shard)
+    @staticmethod
+    def _on_gradient(weak: "weakref.ref[State]", key: int, _: Tensor) -> None:
+        if (state := weak()) is not None and state._shard is not None:
+            state._gradients[key].move_to(state._shard)
 
     def compute(self, forward: Forward, shard: _native.Shard) -> float:
         """Adds a shard's gradients, and gives its loss."""
@@ -104,7 +109,7 @@ class State:
             loss.backward()
         finally:
             self._shard = None
-        # `forward` may have run backward passes of its own, for parameters that this one did not reach.
+        # `forward` may have run backward passes of its own, to parameters that this one missed.
         for gradient in self._gradients.values():
             gradient.move_to(shard)
         return float(loss.item())
