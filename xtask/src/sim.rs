@@ -22,8 +22,8 @@ pub(crate) struct Fuzzing {
 pub(crate) fn simulate(Seeds { options }: &Seeds) -> Result {
     let mut cargo = shell::cargo();
     // Optimised, but with the assertions, the overflow checks and the dependencies of a test build.
-    for package in ["gradwire-core", "gradwire-autograd-core", "gradwire-simulation"] {
-        cargo.arg(format!("--config=profile.dev.package.{package}.opt-level=2"));
+    for package in ["core", "autograd-core", "collectives", "simulation"] {
+        cargo.arg(format!("--config=profile.dev.package.gradwire-{package}.opt-level=2"));
     }
     cargo.args(["run", "-p", "gradwire-simulation", "--"]);
     shell::run(cargo.args(options))

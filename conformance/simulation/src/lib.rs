@@ -10,6 +10,7 @@ pub mod fuzz;
 mod gradients;
 mod leaving;
 mod network;
+mod replicas;
 pub mod scale;
 mod scenario;
 mod streams;
@@ -19,6 +20,7 @@ mod views;
 mod witness;
 mod workload;
 
+pub use replicas::simulate_replicas;
 pub use scenario::simulate;
 pub use summary::Summary;
 pub use views::simulate_views;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{panic, thread};
 
 use clap::{Parser, ValueEnum};
-use gradwire_simulation::{Summary, scale, simulate, simulate_views};
+use gradwire_simulation::{Summary, scale, simulate, simulate_replicas, simulate_views};
 use parking_lot::Mutex;
 
 /// Simulates a group of workers, once for each seed.
@@ -28,10 +28,12 @@ struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Scenario {
-    /// Calls, references and gradients.
+    /// Calls, references, streams and gradients.
     Calls,
     /// Views and barriers, while members die, join and are cut off.
     Views,
+    /// The steps of replicas, under the same faults.
+    Replicas,
 }
 
 impl Scenario {
@@ -39,6 +41,7 @@ impl Scenario {
         match self {
             Self::Calls => simulate(seed),
             Self::Views => simulate_views(seed),
+            Self::Replicas => simulate_replicas(seed),
         }
     }
 }

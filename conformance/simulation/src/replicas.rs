@@ -25,8 +25,13 @@ pub fn simulate_replicas(seed: u64) -> Result<Summary, String> {
         let mut rng = witness.executor.rng();
         let (steps, shards) = (rng.u64(1..=10), rng.usize(1..=7));
         let bad = (rng.u8(..4) == 0).then(|| (rng.u64(..steps), rng.usize(..shards)));
-        let training =
-            Arc::new(Training { witness: witness.clone(), steps, shards, bad, seen: Mutex::default() });
+        let training = Arc::new(Training {
+            witness: witness.clone(),
+            steps,
+            shards,
+            bad,
+            seen: Mutex::default(),
+        });
         let cluster = Cluster::new(&witness, true, training.clone(), &mut rng);
         (cluster.clone(), async move {
             cluster.found().await;
@@ -190,7 +195,9 @@ impl Training {
                 .map(|steps| BTreeSet::from_iter(steps.flat_map(|(_, sides)| sides.keys())));
             for replica in before.intersection(&after) {
                 self.witness.require(sides.values().all(|side| side.contains(replica)), || {
-                    format!("two sides go on: {replica} does, though step {middle} was made without it")
+                    format!(
+                        "two sides go on: {replica} does, though step {middle} was made without it"
+                    )
                 });
             }
         }

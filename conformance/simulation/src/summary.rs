@@ -35,6 +35,12 @@ pub struct Summary {
     pub minorities: u64,
     /// Barriers and all-gathers that a worker of a changing group passed.
     pub rounds: u64,
+    /// Steps that a replica made, each compared with a run alone.
+    pub steps: u64,
+    /// Replicas that entered after the first step.
+    pub copies: u64,
+    /// Replicas that trained to the end.
+    pub finishers: u64,
     /// Sums up which task ran when.
     pub fingerprint: u64,
 }
@@ -57,11 +63,14 @@ impl Summary {
         self.newcomers += other.newcomers;
         self.minorities += other.minorities;
         self.rounds += other.rounds;
+        self.steps += other.steps;
+        self.copies += other.copies;
+        self.finishers += other.finishers;
         self.fingerprint ^= other.fingerprint;
     }
 
     /// Each count, and what it counts.
-    pub fn counts(&self) -> [(u64, &'static str); 15] {
+    pub fn counts(&self) -> [(u64, &'static str); 18] {
         [
             (self.calls, "calls"),
             (self.failed_calls, "failed calls"),
@@ -78,6 +87,9 @@ impl Summary {
             (self.newcomers, "newcomers"),
             (self.minorities, "workers without a quorum"),
             (self.rounds, "rounds in changing groups"),
+            (self.steps, "steps"),
+            (self.copies, "replicas that entered late"),
+            (self.finishers, "replicas that finished"),
         ]
     }
 }

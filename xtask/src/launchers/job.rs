@@ -21,13 +21,15 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 pub(super) struct Programs {
     pub(super) gradwire: PathBuf,
     pub(super) train: PathBuf,
+    pub(super) data_parallel: PathBuf,
     pub(super) scratch: TempDir,
 }
 
 impl Programs {
     pub(super) fn in_dir(dir: &Path) -> Result<Self> {
         let (gradwire, train) = (dir.join("gradwire"), dir.join("examples/train"));
-        Ok(Self { gradwire, train, scratch: TempDir::new()? })
+        let data_parallel = dir.join("examples/data_parallel");
+        Ok(Self { gradwire, train, data_parallel, scratch: TempDir::new()? })
     }
 
     /// Adds `train` and its arguments to `launcher`'s.
@@ -121,11 +123,14 @@ pub(super) fn check_loss(output: &str, expected: &str) -> Result {
     }
 }
 
+/// The lines of JSON in `output`, each after whatever its launcher has put before it.
+pub(super) fn summaries(output: &str) -> impl Iterator<Item = Value> {
+    output.lines().filter_map(|line| serde_json::from_str(&line[line.find('{')?..]).ok())
+}
+
 /// There must be just one: ranks that did not notice their launcher would each train by themselves.
 fn final_loss(output: &str) -> Result<String> {
-    let summaries = output
-        .lines()
-        .filter_map(|line| serde_json::from_str::<Value>(&line[line.find('{')?..]).ok());
+    let summaries = summaries(output);
     match Vec::from_iter(summaries.filter_map(|summary| summary["final_loss"].as_f64()))[..] {
         [loss] => Ok(loss.to_string()),
         ref losses => Err(format!("there should be one final loss, not {losses:?}").into()),

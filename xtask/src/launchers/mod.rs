@@ -5,6 +5,7 @@
 
 mod job;
 mod network;
+mod restarts;
 mod slurm;
 mod torchrun;
 
@@ -21,7 +22,7 @@ use crate::{Result, shell};
 pub(crate) struct Options {
     /// Which to try [default: all]. One whose programs are missing fails.
     trials: Vec<Trial>,
-    /// Takes `gradwire` and `examples/train` from DIR, and builds nothing.
+    /// Takes `gradwire` and the examples from DIR, and builds nothing.
     #[arg(long, value_name = "DIR")]
     programs: Option<PathBuf>,
     /// The namespaces have been made, and this is the loss to reach.
@@ -33,6 +34,8 @@ pub(crate) struct Options {
 enum Trial {
     /// `gradwire run`.
     Gradwire,
+    /// Rank 0 of `data_parallel` is killed, and `gradwire run` starts it again.
+    Restarts,
     /// `torchrun --no-python`, with one agent and with two.
     Torchrun,
     /// A rank is killed, and torchrun's second attempt resumes from a checkpoint.
@@ -43,6 +46,8 @@ enum Trial {
     Mpich,
     /// The shipped batch script, on a SLURM cluster of one node.
     Slurm,
+    /// Rank 0 of `data_parallel` is killed, and the shipped batch script starts it again.
+    SlurmRestarts,
     /// Three network namespaces with a key and a Kubernetes Job's variables, and then a cut link.
     Network,
 }
@@ -54,11 +59,11 @@ impl Trial {
 
     fn check_programs(self) -> Result {
         let own: &[_] = match self {
-            Self::Gradwire | Self::Network => &[],
+            Self::Gradwire | Self::Restarts | Self::Network => &[],
             Self::Torchrun | Self::TorchrunRestart => &[("torchrun", "pip install torch")],
             Self::OpenMpi => &[("mpirun", "apt-get install openmpi-bin")],
             Self::Mpich => &[("mpiexec.hydra", "apt-get install mpich")],
-            Self::Slurm => &["slurmctld", "slurmd", "sbatch", "munged"]
+            Self::Slurm | Self::SlurmRestarts => &["slurmctld", "slurmd", "sbatch", "munged"]
                 .map(|program| (program, "apt-get install slurm-wlm")),
         };
         let common =
@@ -95,6 +100,10 @@ impl Trial {
             Self::Gradwire => {
                 launch(Command::new(&programs.gradwire).args(["run", "-n", "3", "--"]))
             }
+            Self::Restarts => restarts::rejoin(
+                programs,
+                Command::new(&programs.gradwire).args(["run", "-n3", "--restarts=1", "--"]),
+            ),
             Self::Torchrun => torchrun::one_agent_and_two(programs, loss),
             Self::TorchrunRestart => torchrun::restart(programs),
             Self::OpenMpi => launch(
@@ -115,6 +124,7 @@ impl Trial {
                 ]))
             }
             Self::Slurm => slurm::batch(programs, loss),
+            Self::SlurmRestarts => slurm::restarts(programs),
             Self::Network => network::train_and_cut(programs, loss),
         }
     }
@@ -145,7 +155,8 @@ pub(crate) fn run(options: &Options) -> Result {
 }
 
 fn build() -> Result<PathBuf> {
-    let targets = ["--features=cli", "--bin=gradwire", "--example=train"];
+    let targets =
+        ["--features=cli", "--bin=gradwire", "--example=train", "--example=data_parallel"];
     shell::run(shell::cargo().args(["build", "-p", "gradwire"]).args(targets))?;
     Ok(shell::target_dir().join("debug"))
 }

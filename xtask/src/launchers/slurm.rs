@@ -1,20 +1,45 @@
-//! A trial under a SLURM cluster of one node, which lives in a scratch directory.
+//! Trials under a SLURM cluster of one node, which lives in a scratch directory.
 
 use std::fs;
 use std::process::Command;
 
 use super::job::{EPOCHS, Job, Programs, check_loss};
+use super::restarts;
 use crate::{Result, shell};
 
 pub(super) fn batch(programs: &Programs, loss: &str) -> Result {
+    let (scratch, _daemons) = (programs.scratch.path(), start_cluster(programs)?);
+    let mut sbatch = command(programs, "sbatch");
+    sbatch
+        .args(["--wait", "--output=output"])
+        .arg(shell::root().join("examples/launch/train.slurm"));
+    let ended = Job::start(programs.train_under(&mut sbatch, EPOCHS))?.end(true);
+    let output = fs::read_to_string(scratch.join("output")).unwrap_or_default();
+    eprint!("{output}");
+    ended.and_then(|_| check_loss(&output, loss))
+}
+
+pub(super) fn restarts(programs: &Programs) -> Result {
+    let _daemons = start_cluster(programs)?;
+    // The job writes to a file, which is followed for as long as `sbatch` waits.
+    let follow = r#"touch output; sbatch --wait --output=output "$@" & job=$!
+                    tail -n+1 -s0.05 -f --pid=$job output & wait $job && wait"#;
+    let mut shell = command(programs, "bash");
+    shell.args(["-c", follow, "bash"]);
+    restarts::rejoin(programs, shell.arg(shell::root().join("examples/launch/data-parallel.slurm")))
+}
+
+fn command(programs: &Programs, program: &str) -> Command {
+    let (scratch, mut command) = (programs.scratch.path(), Command::new(program));
+    command.current_dir(scratch).env("SLURM_CONF", scratch.join("slurm.conf"));
+    command
+}
+
+fn start_cluster(programs: &Programs) -> Result<[Job; 2]> {
     let scratch = programs.scratch.path();
     fs::create_dir(scratch.join("spool"))?;
     fs::write(scratch.join("slurm.conf"), configuration(&scratch.display().to_string()))?;
-    let command = |program: &str| {
-        let mut command = Command::new(program);
-        command.current_dir(scratch).env("SLURM_CONF", scratch.join("slurm.conf"));
-        command
-    };
+    let command = |program| command(programs, program);
     let file = |name: &str| format!("--{name}={}", scratch.join(name).display());
     shell::run(command("mungekey").arg(file("keyfile")))?;
     let mut munged = command("munged");
@@ -24,16 +49,7 @@ pub(super) fn batch(programs: &Programs, loss: &str) -> Result {
     shell::run(&mut munged)?;
     let mut controller = Job::start(command("slurmctld").arg("-D"))?;
     controller.wait_for("Running as primary controller")?;
-    let _node = Job::start(command("slurmd").arg("-D"))?;
-
-    let mut sbatch = command("sbatch");
-    sbatch
-        .args(["--wait", "--output=output"])
-        .arg(shell::root().join("examples/launch/train.slurm"));
-    let ended = Job::start(programs.train_under(&mut sbatch, EPOCHS))?.end(true);
-    let output = fs::read_to_string(scratch.join("output")).unwrap_or_default();
-    eprint!("{output}");
-    ended.and_then(|_| check_loss(&output, loss))
+    Ok([controller, Job::start(command("slurmd").arg("-D"))?])
 }
 
 fn configuration(dir: &str) -> String {

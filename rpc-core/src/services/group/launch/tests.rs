@@ -117,6 +117,17 @@ fn the_innermost_launcher_counts() {
 }
 
 #[test]
+fn each_of_the_first_ranks_has_its_own_of_several_addresses() {
+    for (rank, own) in [None, Some("b:2"), Some("c:3"), None].into_iter().enumerate() {
+        let settings = format!("RANK={rank} WORLD_SIZE=4 GRADWIRE_ADDRESS=a:1,b:2,c:3");
+        assert_eq!(summary(&settings), format!("{rank}/4 a:1"));
+        let group = read(&settings).unwrap().unwrap();
+        assert_eq!(group.through, ["b:2", "c:3"].map(|text| text.parse().unwrap()));
+        assert_eq!(group.own_address, own.map(|text| text.parse().unwrap()));
+    }
+}
+
+#[test]
 fn a_shell_or_a_batch_script_is_no_rank() {
     let shell = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_ID=4294967290";
     for settings in
@@ -142,6 +153,8 @@ fn an_error_names_the_variable() {
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=0", "`MASTER_PORT` gives port 0"),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a:1 MASTER_PORT=1", "`MASTER_ADDR` cannot be \"a:1\""),
         ("RANK=0 WORLD_SIZE=2 GRADWIRE_ADDRESS=a", "`GRADWIRE_ADDRESS` cannot be \"a\""),
+        ("RANK=0 WORLD_SIZE=2 GRADWIRE_ADDRESS=a:1,", "`GRADWIRE_ADDRESS` cannot be"),
+        ("RANK=0 WORLD_SIZE=2 GRADWIRE_ADDRESS=a:1,b:0", "`GRADWIRE_ADDRESS` lists port 0"),
         (
             &format!("RANK=0 WORLD_SIZE=2 {MASTER} TORCHELASTIC_USE_AGENT_STORE=True"),
             "`TORCHELASTIC_RUN_ID`",
