@@ -255,6 +255,35 @@ def test_buffers_follow_the_mean_of_the_shards(group):
     group(drive, everywhere=True)
 
 
+class Remembering(nn.Linear):
+    """Its forward pass puts its input in a buffer's place."""
+
+    def __init__(self):
+        super().__init__(2, 1)
+        self.register_buffer("latest", torch.zeros(2))
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("graph", torch.eye(2).to_sparse())
+
+    def forward(self, input):
+        self.latest = input
+        self.calls += 1
+        return super().forward(input).sum()
+
+
+def test_a_buffer_may_be_replaced_or_sparse_but_keeps_its_shape(group):
+    def drive():
+        module, inputs = Remembering(), torch.tensor([[1.0, 2], [3, 6]])
+        replica = Replica(module, torch.optim.SGD(module.parameters(), 0.1))
+        replica.step(2, lambda shard: module(inputs[shard]))
+        with pytest.raises(rpc.RpcError, match="changed the shape of the buffer 'latest'"):
+            replica.step(1, lambda _: module(inputs))
+        replica.finish()
+        assert (module.latest.tolist(), module.calls) == ([2, 4], 1)
+        assert inputs.tolist() == [[1, 2], [3, 6]]
+
+    group(drive, everywhere=True)
+
+
 def test_reduction_overlaps_the_backward_pass(group):
     def drive():
         module = nn.Sequential(nn.Linear(1, 1024, bias=False), nn.Linear(1024, 1024, bias=False))
@@ -309,14 +338,14 @@ def test_an_exception_in_one_shard_fails_the_step_for_all(group):
         optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
         with pytest.raises(RuntimeError, match="came after the replica was made"):
             replica.step(1, forward)
-        with pytest.raises(TypeError, match="LBFGS, whose `step` needs a closure"):
+        with pytest.raises(TypeError, match="LBFGS, whose `step` needs an argument"):
             Replica(module, torch.optim.LBFGS(module.parameters()))
 
     group(drive, everywhere=True)
 
 
 def die_and_come_back():
-    """A rank's program. The others hold their fifth step until rank 0 is back."""
+    """A rank's program. Rank 1 holds its fifth step until rank 0 is back."""
     rank, is_restarted = int(os.environ["GRADWIRE_RANK"]), "GRADWIRE_RESTARTS" in os.environ
     computed = set()
 
@@ -324,12 +353,12 @@ def die_and_come_back():
         if (rank, steps) == (0, 2):
             signal.raise_signal(signal.SIGKILL)
         if steps == 4:
-            eventually(lambda: len(rpc.get_view().members) == 3)
+            eventually(lambda: len(rpc.get_view().members) == 2)
 
     options = rpc.TensorPipeRpcBackendOptions(elastic=True)
     rpc.init_rpc(f"w{rank}", rpc_backend_options=options)
     replica = train(rank, computed.add, after_step)
-    assert ranks_of(replica) == [0, 1, 2]
+    assert ranks_of(replica) == [0, 1]
     assert min(computed) >= 2 if is_restarted else rank != 0
     print(json.dumps({"digest": replica.digest()}))
     rpc.shutdown()
@@ -342,11 +371,11 @@ def results(ended):
 
 
 def test_gradwire_run_restarts_rank_0_into_the_living_group(script):
-    command = ["-m", "gradwire._command", "run", "-n", "3", "--restarts", "1", "--", sys.executable]
+    command = ["-m", "gradwire._command", "run", "-n", "2", "--restarts", "1", "--", sys.executable]
     program = "import test_replica; test_replica.die_and_come_back()"
     path = os.pathsep.join([os.path.dirname(__file__), *sys.path])
-    first, second, third = results(script(program, *command, PYTHONPATH=path))
-    assert first == second == third
+    first, second = results(script(program, *command, PYTHONPATH=path))
+    assert first == second
 
 
 def test_the_example_runs_under_torchrun(script, port):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -104,7 +105,7 @@ def prepare(
 
 
 def _parts(tensors: Tensors) -> list[Tensor]:
-    parts = tensors if isinstance(tensors, list | tuple) else [tensors]
+    parts: Sequence[Any] = tensors if isinstance(tensors, list | tuple) else [tensors]
     for part in parts:
         if not isinstance(part, Tensor):
             raise TypeError(f"a collective takes tensors, and a {type(part).__name__} is none")

@@ -1,6 +1,7 @@
 """Parameters and buffers as the arrays that a step sums."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,8 +38,9 @@ class Summed:
             return None
         flat = torch.frombuffer(block, dtype=self._dtype)
         if self._is_complex:
-            flat = torch.view_as_complex(flat.view(-1, 2))
-        return flat.view(self._shape)
+            return torch.view_as_complex(flat.view(*self._shape, 2))
+        # It is quicker than a view.
+        return flat.resize_(self._shape)
 
 
 class Gradient:
@@ -51,9 +53,9 @@ class Gradient:
         self._rows = Summed(rows, not parameter.requires_grad, described) if is_sparse else None
 
     def move_to(self, shard: _native.Shard) -> None:
-        term, self.parameter.grad = self.parameter.grad, None
-        if term is None:
+        if (term := self.parameter.grad) is None:
             return
+        self.parameter.grad = None
         self._values.add(shard, self._values.widen(term.to_dense()))
         if self._rows is not None:
             came = torch.full(term.shape[:1], float(not term.is_sparse), dtype=torch.float32)
@@ -78,6 +80,13 @@ class Gradient:
             parameter.grad = torch.empty_like(parameter).copy_(mean)
 
 
+class Noted(NamedTuple):
+    """A buffer as a shard found it."""
+
+    tensor: Tensor
+    values: Tensor
+
+
 @dataclass
 class Buffer:
     """Each shard begins from the step's values, and the step applies the mean of their changes."""
@@ -92,22 +101,31 @@ class Buffer:
         values: Tensor = getattr(self.owner, self.name)
         return values.detach()
 
-    def restore(self, before: Tensor) -> Tensor | None:
-        """Puts `before` back, and gives how it had changed, if it had."""
-        after = self.tensor
-        if after.shape != before.shape:
-            setattr(self.owner, self.name, before.clone())
+    def note(self) -> Noted:
+        own: Tensor = getattr(self.owner, self.name)
+        return Noted(own, own.detach().clone())
+
+    def restore(self, before: Noted) -> Tensor | None:
+        """Undoes a forward pass, and gives the values that it had left, if they are others."""
+        now: Tensor = getattr(self.owner, self.name)
+        after = None if torch.equal(now, before.values) else now.detach().clone()
+        if before.tensor.shape != before.values.shape:
+            setattr(self.owner, self.name, before.values)
+        elif now is not before.tensor or after is not None:
+            # What has taken its place may be the program's data, and is left alone.
+            setattr(self.owner, self.name, before.tensor)
+            before.tensor.detach().copy_(before.values)
+        return after
+
+    def add_change(self, shard: _native.Shard, before: Noted, after: Tensor) -> None:
+        if after.shape != before.values.shape:
             raise RuntimeError(
                 f"a forward pass changed the shape of the buffer {self.name!r} of "
                 f"{type(self.owner).__name__}. If it is a cache, make it `persistent=False`"
             )
-        if torch.equal(after, before):
-            return None
-        old, new = self.changes.widen(before), self.changes.widen(after)
+        old, new = self.changes.widen(before.values), self.changes.widen(after)
         # A mask's infinities have no difference.
-        change = torch.where(new == old, 0, new - old)
-        after.copy_(before)
-        return change
+        self.changes.add(shard, torch.where(new == old, 0, new - old))
 
     def advance(self, means: list[_native.Block | None]) -> None:
         if (change := self.changes.mean(means)) is not None:

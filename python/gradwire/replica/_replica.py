@@ -135,7 +135,10 @@ def _check_steps_alone(optimizer: torch.optim.Optimizer) -> None:
     kind = type(optimizer).__name__
     if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise TypeError(f"a replica needs an optimizer, and a {kind} is none")
-    try:
-        inspect.signature(type(optimizer).step).bind(optimizer)
-    except TypeError:
-        raise TypeError(f"a replica cannot use {kind}, whose `step` needs a closure") from None
+    # A scheduler hides the signature of the object's own `step`.
+    if (step := getattr(type(optimizer), "step", None)) is not None:
+        try:
+            inspect.signature(step).bind(optimizer)
+        except TypeError:
+            message = f"a replica cannot use {kind}, whose `step` needs an argument"
+            raise TypeError(message) from None

@@ -51,12 +51,13 @@ class State:
             for it in [*own.values(), *self._outside]
         }
         # Those that are not saved are caches, which each replica may keep as it likes.
-        saved = module.state_dict().keys()
+        # Sparse ones are taken for constants.
+        saved, owners = module.state_dict().keys(), dict(module.named_modules())
         self._buffers = [
-            Buffer(module.get_submodule(owner), name, Summed(buffer, True, self.described))
+            Buffer(owners[owner], name, Summed(buffer, True, self.described))
             for path, buffer in module.named_buffers()
             for owner, _, name in [path.rpartition(".")]
-            if path in saved
+            if path in saved and buffer.layout == torch.strided
         ]
         self._hooks: dict[int, RemovableHandle] = {}
         # The hooks do not keep this object, and go with it.
@@ -86,15 +87,15 @@ class State:
         """Adds a shard's gradients, and gives its loss."""
         for gradient in self._gradients.values():
             gradient.parameter.grad = None
-        before = [buffer.tensor.clone() for buffer in self._buffers]
+        before = [buffer.note() for buffer in self._buffers]
         try:
             loss = self._differentiate(forward(shard.index), shard)
         finally:
             # Not sooner: the backward pass may need the buffers, or run the forward pass again.
-            changes = [it.restore(old) for it, old in zip(self._buffers, before, strict=True)]
-        for buffer, change in zip(self._buffers, changes, strict=True):
-            if change is not None:
-                buffer.changes.add(shard, change)
+            after = [it.restore(old) for it, old in zip(self._buffers, before, strict=True)]
+        for buffer, old, new in zip(self._buffers, before, after, strict=True):
+            if new is not None:
+                buffer.add_change(shard, old, new)
         return loss
 
     def _differentiate(self, result: object, shard: _native.Shard) -> float:
