@@ -60,7 +60,7 @@ fn main() -> ExitCode {
 fn show_costs(workers: u32) -> bool {
     let costs = scale::measure(workers).inspect_err(|error| println!("{workers} workers: {error}"));
     for (what, scale::Cost { rounds, bytes }) in costs.iter().flatten() {
-        println!("{workers:5} workers  {what:10} {rounds:3} rounds {bytes:9} bytes");
+        println!("{workers:5} workers  {what:15} {rounds:3} rounds {bytes:9} bytes");
     }
     costs.is_ok()
 }

@@ -49,12 +49,12 @@ impl Meter {
         workers.push(self.time("newcomer", self.join(self.size)).await?);
 
         let views = join_all(Vec::from_iter(workers.iter().map(Worker::view))).await?;
-        drop(workers.remove(1));
-        let next = workers.iter().zip(&views).map(async |(worker, view)| {
+        drop(workers.remove(0));
+        let next = workers.iter().zip(&views[1..]).map(async |(worker, view)| {
             view.ended().await;
             worker.view().await
         });
-        self.time("death", join_all(Vec::from_iter(next))).await.map(drop)
+        self.time("death of rank 0", join_all(Vec::from_iter(next))).await.map(drop)
     }
 
     async fn join(&self, rank: u32) -> Result<Worker> {

@@ -35,6 +35,7 @@ pub struct Limits {
     /// waiting could deadlock. The default is 1 GiB.
     pub nested_bytes: usize,
     /// How many connections may be in their handshake. One more closes the oldest. The default is 128.
+    /// A member of a larger fixed or elastic group allows as many as that has founders.
     pub handshakes: usize,
     /// How many blocking handlers and jobs may be waiting for calls, each on a thread of its own.
     /// From half of that on, top-level ones wait to start. Past it, those made by handlers or by other jobs

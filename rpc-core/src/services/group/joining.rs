@@ -28,13 +28,17 @@ const VERDICT_GRACE: Duration = Duration::from_secs(2);
 pub(crate) async fn join(
     group: &Arc<GroupState>,
     description: &Group,
-    config: AgentConfig,
+    mut config: AgentConfig,
     callback: Arc<dyn RequestCallback>,
 ) -> Result<()> {
     let deadline = deadline_after(group.runtime().now(), Some(description.join_timeout));
     let is_elastic = matches!(description.membership, Membership::Elastic { .. });
     if description.rank == 0 || description.is_founder.is_some() || is_elastic {
         group.host.admit();
+    }
+    if let Membership::Fixed { size } | Membership::Elastic { size } = description.membership {
+        // All members may dial one at once, and must not crowd each other out.
+        config.limits.handshakes = config.limits.handshakes.max(size as usize);
     }
     let (silence_limit, turn) = (config.silence_limit, AtomicUsize::new(0));
     let joining =
