@@ -21,6 +21,7 @@ pages! {
     architecture = "docs/architecture.md",
     autograd = "docs/autograd.md",
     checkpoints = "docs/checkpoints.md",
+    collectives = "docs/collectives.md",
     embedding = "docs/embedding.md",
     failures = "docs/failures.md",
     fine_tuning = "docs/fine-tuning.md",

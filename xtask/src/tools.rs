@@ -1,24 +1,25 @@
-//! Finds, and installs where it can, the tools that the C and C++ backends are built with.
+//! Finds, and installs where it can, the tools that the C and C++ backends and the benchmarks need.
 
 use std::env;
 use std::process::{Command, Stdio};
 
 use crate::{Result, shell};
 
-/// A program that a backend's build needs.
+/// A program that a backend's build or a benchmark needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tool {
     Cmake,
     CxxCompiler,
+    OpenMpi,
 }
 
-/// Each with the command that installs a package, and its name for a C++ compiler.
-const PACKAGE_MANAGERS: [(&str, &[&str], &str); 5] = [
-    ("apt-get", &["install", "-y"], "g++"),
-    ("dnf", &["install", "-y"], "gcc-c++"),
-    ("pacman", &["-S", "--noconfirm"], "gcc"),
-    ("apk", &["add"], "g++"),
-    ("brew", &["install"], "gcc"),
+/// Each with the command that installs a package, and its names for a C++ compiler and for Open MPI.
+const PACKAGE_MANAGERS: [(&str, &[&str], &str, &str); 5] = [
+    ("apt-get", &["install", "-y"], "g++", "libopenmpi-dev"),
+    ("dnf", &["install", "-y"], "gcc-c++", "openmpi-devel"),
+    ("pacman", &["-S", "--noconfirm"], "gcc", "openmpi"),
+    ("apk", &["add"], "g++", "openmpi-dev"),
+    ("brew", &["install"], "gcc", "open-mpi"),
 ];
 
 impl Tool {
@@ -26,6 +27,7 @@ impl Tool {
         let (variable, usual) = match self {
             Self::Cmake => ("CMAKE", "cmake"),
             Self::CxxCompiler => ("CXX", "c++"),
+            Self::OpenMpi => return works("mpicc", "--showme") && works("mpirun", "--version"),
         };
         let command = env::var(variable).unwrap_or_else(|_| usual.to_owned());
         command.split_whitespace().next().is_some_and(|program| works(program, "--version"))
@@ -35,6 +37,7 @@ impl Tool {
         match self {
             Self::Cmake => "cmake, which builds NNG",
             Self::CxxCompiler => "a C++ compiler, which builds ZeroMQ",
+            Self::OpenMpi => "Open MPI, which all-reduce is compared with",
         }
     }
 }
@@ -47,9 +50,13 @@ pub(crate) fn provide(tools: &[Tool]) -> Result {
     }
     missing.iter().for_each(|tool| eprintln!("missing: {}", tool.purpose()));
     let manager = PACKAGE_MANAGERS.into_iter().find(|(program, ..)| works(program, "--version"));
-    let (manager, install, compiler) =
+    let (manager, install, compiler, mpi) =
         manager.ok_or("install what is missing, and run this again")?;
-    let packages = missing.iter().map(|&tool| if tool == Tool::Cmake { "cmake" } else { compiler });
+    let packages = missing.iter().map(|tool| match tool {
+        Tool::Cmake => "cmake",
+        Tool::CxxCompiler => compiler,
+        Tool::OpenMpi => mpi,
+    });
     let mut steps = vec![[manager].iter().chain(install).copied().chain(packages).collect()];
     if manager == "apt-get" {
         steps.insert(0, vec![manager, "update"]);

@@ -1,4 +1,4 @@
-"""PyTorch's side of the benchmarks of layers and models. `cargo xtask bench` runs this.
+"""PyTorch's side of the benchmarks of layers, models and all-reduce, for `cargo xtask bench`.
 
 It is asked as `torch_peer.py` is: a line of JSON holds the arguments of a launch, and one answers.
 """
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import wait
 
+import gloo
 import gpt2
 import layers
 import pipeline
@@ -62,7 +63,9 @@ def launch(size: int, work: Work) -> float:
     return figure.value
 
 
-def measure(case: str, local: bool, gradwire: bool, millis: int) -> float:
+def measure(case: str, local: bool, gradwire: bool, millis: int, size: int, ranks: int) -> float:
+    if case.startswith("allreduce-"):
+        return launch(ranks, partial(gloo.all_reduce_micros, size, ranks, millis / 1e3))
     if case == "ddp-mlp":
         work = replicas.on_gradwire if gradwire else replicas.on_gloo
         return launch(replicas.RANKS, partial(work, millis / 1e3))
@@ -81,6 +84,8 @@ def main() -> None:
     parser.add_argument("--local", action="store_true")
     parser.add_argument("--gradwire", action="store_true")
     parser.add_argument("--millis", type=int, default=300)
+    parser.add_argument("--size", type=int, help="of an all-reduce, in bytes")
+    parser.add_argument("--ranks", type=int, help="of an all-reduce")
     # Whatever torch prints goes to standard error.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

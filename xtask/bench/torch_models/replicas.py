@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
+import gloo
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,7 +15,8 @@ RANKS, ROWS, INPUTS, CLASSES, DISTINCT_BATCHES = 2, 128, 784, 10, 64
 class Job:
     def __init__(self) -> None:
         shape = (DISTINCT_BATCHES * RANKS, ROWS)
-        self.shards = list(zip(torch.rand(*shape, INPUTS), torch.randint(CLASSES, shape), strict=True))
+        images, labels = torch.rand(*shape, INPUTS), torch.randint(CLASSES, shape)
+        self.shards = list(zip(images, labels, strict=True))
         self.model = nn.Sequential(nn.Linear(INPUTS, 256), nn.ReLU(), nn.Linear(256, CLASSES))
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-3, fused=True)
 
@@ -38,9 +39,7 @@ def rate(seconds: float, step: Callable[[int], float], greatest: Callable[[int],
 
 
 def on_gloo(seconds: float, rank: int, meeting: str) -> float:
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=RANKS)
     job = Job()
-    model = nn.parallel.DistributedDataParallel(job.model, gradient_as_bucket_view=True)
 
     def step(index: int) -> float:
         job.optimizer.zero_grad()
@@ -48,14 +47,9 @@ def on_gloo(seconds: float, rank: int, meeting: str) -> float:
         job.optimizer.step()
         return loss.item()
 
-    def greatest(own: int) -> int:
-        dist.all_reduce(box := torch.tensor(own), dist.ReduceOp.MAX)
-        return int(box)
-
-    measured = rate(seconds, step, greatest)
-    dist.barrier()
-    dist.destroy_process_group()
-    return measured
+    with gloo.group(meeting, rank, RANKS):
+        model = nn.parallel.DistributedDataParallel(job.model, gradient_as_bucket_view=True)
+        return rate(seconds, step, lambda own: int(gloo.greatest(own)))
 
 
 def on_gradwire(seconds: float, rank: int, meeting: str) -> float:

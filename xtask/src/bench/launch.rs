@@ -7,10 +7,10 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, io, thread};
 
-use super::Options;
-use super::plan::{Case, GPT2, LAYER, MLP, Program, System};
+use super::plan::{AllReduce, Case, GPT2, LAYER, MLP, Program, System};
 use super::results::{Sample, Series};
 use super::torch::Torch;
+use super::{Options, mpi};
 use crate::python::{Environment, Profile};
 use crate::{Result, shell};
 
@@ -62,8 +62,12 @@ impl<'a> Launcher<'a> {
             build.arg("--workspace").env("CARGO_TARGET_DIR", &target);
             shell::run(build.args(needed.iter().flat_map(|name| ["--bin", name])))?;
         }
+        let binaries = target.join("release");
+        if programs.iter().any(|program| matches!(program, Program::Mpi(_))) {
+            mpi::build(&binaries)?;
+        }
         let mut pythons = Vec::new();
-        if programs.iter().any(|&program| binary(program).is_none()) {
+        if SCRIPTS.iter().any(|(program, _)| programs.contains(program)) {
             let environment = Environment::shared(&options.interpreter)?;
             if chosen.iter().flat_map(|(_, all)| all).any(|system| system.is_our_python()) {
                 environment.install_package(Profile::Release)?;
@@ -72,7 +76,7 @@ impl<'a> Launcher<'a> {
                 pythons.push((program, Torch::start(&environment, arguments)?));
             }
         }
-        Ok(Self { options, binaries: target.join("release"), pythons })
+        Ok(Self { options, binaries, pythons })
     }
 
     pub(super) fn torch_version(&self) -> Option<&str> {
@@ -81,12 +85,18 @@ impl<'a> Launcher<'a> {
 
     pub(super) fn launch(&mut self, series: &Series) -> Result<Sample> {
         let arguments = self.arguments(series);
-        let line = match binary(series.setup.program) {
-            None => {
+        let line = match (series.setup.program, binary(series.setup.program)) {
+            (Program::Mpi(transport), _) => {
+                let load = series.case.all_reduce().ok_or("Open MPI runs only all-reduce")?;
+                let setup = (transport, series.setup.arguments);
+                let mut command = mpi::command(&self.binaries, load, setup, self.options.millis)?;
+                last_line_of(command.envs(KEEP_PAGES))?
+            }
+            (_, None) => {
                 let python = self.pythons.iter_mut().find(|it| it.0 == series.setup.program);
                 python.ok_or("torch was not started")?.1.launch(&arguments)?
             }
-            Some(name) => {
+            (_, Some(name)) => {
                 let mut command = Command::new(self.binaries.join(name));
                 if series.case.has_one_compute_thread() {
                     command.env("RAYON_NUM_THREADS", "1");
@@ -110,7 +120,13 @@ impl<'a> Launcher<'a> {
             Program::Train => (format!("--backend {backend} --epochs 1 --json"), true),
             Program::Layers => (format!("{} --millis {millis}", &case[LAYER.len()..]), false),
             Program::Gpt2 => (case[GPT2.len()..].to_owned(), false),
+            Program::TorchModels
+                if let Some(AllReduce { bytes, ranks }) = series.case.all_reduce() =>
+            {
+                (format!("{case} --millis {millis} --size {bytes} --ranks {ranks}"), false)
+            }
             Program::TorchModels => (format!("{case} --millis {millis}"), false),
+            Program::Mpi(_) => return Vec::new(),
             Program::Peers | Program::PeersOnMimalloc => {
                 (format!("{case} {system} --millis {millis}"), false)
             }
@@ -122,7 +138,7 @@ impl<'a> Launcher<'a> {
     }
 }
 
-/// The program's name in the benchmarks' workspace. Python is not there.
+/// The program's name in the benchmarks' workspace. Python and Open MPI are not there.
 fn binary(program: Program) -> Option<&'static str> {
     match program {
         Program::Ours => Some("ours"),
@@ -131,7 +147,7 @@ fn binary(program: Program) -> Option<&'static str> {
         Program::Gpt2 => Some("gpt2"),
         Program::Peers => Some("peers"),
         Program::PeersOnMimalloc => Some("peers-mimalloc"),
-        Program::Torch | Program::TorchModels | Program::DropIn => None,
+        Program::Torch | Program::TorchModels | Program::DropIn | Program::Mpi(_) => None,
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod chart;
 mod launch;
+mod mpi;
 mod page;
 mod plan;
 mod results;

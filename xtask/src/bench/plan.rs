@@ -20,6 +20,8 @@ pub(super) enum System {
     TorchDefault,
     TorchLocal,
     Gloo,
+    MpiTcp,
+    MpiShm,
     Tarpc,
     Tonic,
     FloorTcp,
@@ -65,6 +67,8 @@ impl System {
             GradwireLocal => of(Program::Gpt2, &[("", "--local")]),
             GradwireShm if case.name.starts_with(GPT2) => of(Program::Gpt2, &[("", "")]),
             TorchLocal => of(Program::TorchModels, &[("", "--local")]),
+            MpiTcp => of(Program::Mpi("tcp"), &MPI_SETUPS[..3]),
+            MpiShm => of(Program::Mpi("vader"), MPI_SETUPS),
             Gloo => of(Program::TorchModels, &[("", "")]),
             TorchDefault if case.name.starts_with(GPT2) => of(Program::TorchModels, &[("", "")]),
             PythonDefault if case.name == DDP => of(Program::TorchModels, &[("", "--gradwire")]),
@@ -108,6 +112,18 @@ impl System {
     }
 }
 
+/// By default Open MPI pins two ranks to cores. The last is for shared memory alone.
+const MPI_SETUPS: &[(&str, &str)] = &[
+    ("default", ""),
+    ("not pinned", "--bind-to none"),
+    (
+        "segmented ring",
+        "--mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm 5 \
+         --mca coll_tuned_allreduce_algorithm_segmentsize 262144",
+    ),
+    ("two copies", "--mca btl_vader_single_copy_mechanism none"),
+];
+
 impl fmt::Display for System {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
@@ -135,6 +151,8 @@ pub(super) enum Program {
     TorchModels,
     /// torch's script, under `python -m gradwire`.
     DropIn,
+    /// Under `mpirun`, on this byte transport.
+    Mpi(&'static str),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -180,7 +198,21 @@ pub(super) struct Case {
     pub(super) systems: &'static [System],
 }
 
+/// What a case of all-reduce times.
+#[derive(Clone, Copy)]
+pub(super) struct AllReduce {
+    pub(super) bytes: usize,
+    pub(super) ranks: usize,
+}
+
 impl Case {
+    pub(super) fn all_reduce(&self) -> Option<AllReduce> {
+        let (size, ranks) = self.name.strip_prefix("allreduce-")?.split_once('-')?;
+        let (count, shift) =
+            size.strip_suffix('k').zip(Some(10)).or(size.strip_suffix('m').zip(Some(20)))?;
+        Some(AllReduce { bytes: count.parse::<usize>().ok()? << shift, ranks: ranks.parse().ok()? })
+    }
+
     /// Whether other systems than gradwire run it.
     pub(super) fn is_compared(&self) -> bool {
         self.systems.iter().any(|system| !system.is_ours())
@@ -188,7 +220,7 @@ impl Case {
 
     /// How many launches every set-up of a system gets, before only the best goes on.
     pub(super) fn trial_launches(&self) -> usize {
-        let takes_seconds = matches!(self.name, MLP | "echo-64m");
+        let takes_seconds = self.name == MLP || self.name.contains("-64m");
         if takes_seconds { 1 } else { 2 }
     }
 
@@ -230,6 +262,7 @@ const ALL: &[System] = &[
 ];
 const TENSOR_SYSTEMS: &[System] = ALL.split_at(8).0;
 const OURS: &[System] = &[GradwireTcp, GradwireShm];
+const COLLECTIVES: &[System] = &[GradwireTcp, GradwireShm, Gloo, MpiTcp, MpiShm];
 const LOCAL: &[System] = &[GradwireLocal, TorchLocal];
 
 const fn case(name: &'static str, unit: Unit, systems: &'static [System]) -> Case {
@@ -249,6 +282,11 @@ pub(super) const CASES: &[Case] = &[
     case("lifecycle-8", Millis, TENSOR_SYSTEMS),
     case(PIPELINE, PerSecond, &[GradwireTcp, GradwireShm, Gloo]),
     case(DDP, PerSecond, &[GradwireTcp, GradwireShm, PythonDefault, Gloo]),
+    case("allreduce-4k-2", Micros, COLLECTIVES),
+    case("allreduce-1m-2", Micros, COLLECTIVES),
+    case("allreduce-64m-2", Micros, COLLECTIVES),
+    case("allreduce-1m-4", Micros, COLLECTIVES),
+    case("allreduce-64m-4", Micros, COLLECTIVES),
     case("gpt2-step", Millis, &[GradwireShm, GradwireLocal, TorchDefault, TorchLocal]),
     case("gpt2-memory", Mebibytes, &[GradwireShm, GradwireLocal]),
     case("layer-linear", Millis, LOCAL),
@@ -270,6 +308,11 @@ pub(super) const CASES: &[Case] = &[
     case("all-to-all-64", Mebibytes, OURS),
     case("send-1g", Gibibytes, OURS),
     case("receive-1g", Gibibytes, OURS),
+    case("allreduce-memory", Mebibytes, OURS),
+    case("recovery-kill-0", Millis, OURS),
+    case("recovery-kill-2", Millis, OURS),
+    case("recovery-freeze-0", Millis, OURS),
+    case("recovery-freeze-2", Millis, OURS),
     case("scale-calls", Times, OURS),
     case("scale-references", Times, OURS),
     case("scale-edges", Times, OURS),
@@ -279,13 +322,15 @@ pub(super) const CASES: &[Case] = &[
 pub(super) enum Target {
     /// At least so many times better than another system.
     Beats(System, f64),
+    /// At most so many times worse than another system.
+    Within(System, f64),
     /// At most this, in the case's unit.
     AtMost(f64),
 }
 
 /// What `system` is meant to reach in `case`.
 pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
-    use Target::{AtMost, Beats};
+    use Target::{AtMost, Beats, Within};
     match (case.name, system) {
         ("latency", GradwireTcp) => &[Beats(TorchTcp, 15.0), Beats(Tarpc, 2.0)],
         ("latency", GradwireShm) => &[Beats(TorchDefault, 40.0)],
@@ -313,6 +358,10 @@ pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
         (PIPELINE, GradwireShm) => &[Beats(Gloo, 1.2)],
         (DDP, GradwireShm) => &[Beats(Gloo, 2.0)],
         (DDP, PythonDefault) => &[Beats(Gloo, 1.2)],
+        ("allreduce-4k-2", GradwireTcp) => &[Within(MpiTcp, 1.5)],
+        ("allreduce-4k-2", GradwireShm) => &[Within(MpiShm, 2.0)],
+        (_, GradwireTcp) if case.all_reduce().is_some() => &[Beats(MpiTcp, 1.0)],
+        (_, GradwireShm) if case.all_reduce().is_some() => &[Beats(MpiShm, 1.3)],
         ("gpt2-step", GradwireShm) => &[Beats(TorchDefault, 1.0)],
         ("gpt2-step", GradwireLocal) => &[Beats(TorchLocal, 1.0)],
         ("gpt2-memory", GradwireShm) => &[Beats(GradwireLocal, 1.25)],
@@ -320,6 +369,10 @@ pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
         ("idle-cpu", _) => &[AtMost(1.0)],
         ("idle-memory", _) => &[AtMost(20.0)],
         ("send-1g" | "receive-1g", _) => &[AtMost(1.1)],
+        ("allreduce-memory", _) => &[AtMost(1.25 * 64.0)],
+        ("recovery-kill-0" | "recovery-kill-2", _) => &[AtMost(1000.0)],
+        // Their silence limit is one second.
+        ("recovery-freeze-0" | "recovery-freeze-2", _) => &[AtMost(2000.0)],
         ("scale-calls" | "scale-references" | "scale-edges", _) => &[AtMost(12.0)],
         _ => &[],
     }

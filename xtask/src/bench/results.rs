@@ -90,6 +90,10 @@ impl Results {
         let judge = |&target| {
             let (reached, met) = match target {
                 Target::AtMost(most) => (series.median(), series.median() <= most),
+                Target::Within(other, times) => {
+                    let reached = self.advantage(series, other)?.recip();
+                    (reached, reached <= times)
+                }
                 Target::Beats(other, times) => {
                     self.advantage(series, other).map(|reached| (reached, reached >= times))?
                 }
@@ -158,10 +162,12 @@ mod tests {
             series("echo-1m", System::GradwireTcp, &[3.0]),
             series("echo-1m", System::Tonic, &[2.0]),
             series("idle-memory", System::GradwireTcp, &[21.0]),
+            series("allreduce-4k-2", System::GradwireShm, &[8.0]),
+            series("allreduce-4k-2", System::MpiShm, &[2.0]),
         ]);
         let judged = results.0.iter().flat_map(|series| results.verdicts(series));
         let judged: Vec<_> = judged.map(|verdict| (verdict.reached, verdict.met)).collect();
-        assert_eq!(judged, [(15.0, true), (1.9, false), (1.5, true), (21.0, false)]);
+        assert_eq!(judged, [(15.0, true), (1.9, false), (1.5, true), (21.0, false), (4.0, false)]);
         let line = results.json(&results.0[0]);
         assert!(line.starts_with(
             r#"{"case":"latency","system":"gradwire-tcp","median":10.0,"unit":"us","#

@@ -44,6 +44,11 @@ pub(super) fn targets(results: &Results) -> Option<String> {
                     quantity(verdict.reached, Unit::Times),
                     format!("≥ {times}×"),
                 ),
+                Target::Within(other, times) => (
+                    other.to_string(),
+                    format!("{} the time", quantity(verdict.reached, Unit::Times)),
+                    format!("≤ {times}×"),
+                ),
                 Target::AtMost(most) => {
                     let most = format!("≤ {}", with_unit(most.to_string(), unit));
                     (String::new(), quantity(verdict.reached, unit), most)

@@ -131,6 +131,23 @@ fn no_package_depends_on_what_it_must_not_know() {
             &["candle", "ndarray", "safetensors", "tokio"][..],
         ),
         ("gradwire-core", "normal,build", &["candle", "gradwire-", "smol ", "tokio"]),
+        (
+            "gradwire-collectives",
+            "normal,build",
+            &[
+                "candle",
+                "ndarray",
+                "gradwire-autograd",
+                "gradwire-candle",
+                "gradwire-nng",
+                "gradwire-shm",
+                "gradwire-tcp",
+                "gradwire-zmq",
+                "async-std",
+                "smol ",
+                "tokio",
+            ],
+        ),
         // Cargo builds a package's dev-dependencies for its examples.
         ("gradwire", "all", &["gradwire-conformance"]),
     ];

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 /// Has this process killed when the thread that started it ends, so that a failure leaves no orphan.
 pub fn end_with_parent() -> Result<()> {
@@ -30,6 +30,11 @@ impl Peer {
 
     pub fn process(&self) -> Process {
         Process::of(&self.child)
+    }
+
+    /// Stops it where it is, with its connections open.
+    pub fn freeze(&self) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.child), Signal::STOP)?)
     }
 
     /// Sends a line to a peer whose input is piped.

@@ -1,15 +1,17 @@
 //! Starts the worker processes, and shuts them down.
 
-use std::io;
+use std::io::{self, Write};
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use gradwire::{Address, Error, ErrorKind, Group, MeetingPoint, Runtime, Worker, async_trait};
+use gradwire::{
+    Address, Builder, Error, ErrorKind, Group, MeetingPoint, Runtime, Worker, async_trait,
+};
 use harness::{Peer, Process, Sample, Stopwatch, machine_time};
 
-use crate::{Case, Options, functions, pipeline, replicas};
+use crate::{Case, Options, all_reduce, functions, pipeline, recovery, replicas};
 
 /// The callee's rank.
 pub const PEER: u32 = 1;
@@ -36,14 +38,18 @@ impl Pair {
 }
 
 /// Each worker gets one transport, so that no figure can come from a fallback.
-async fn join(options: &Options, rank: u32, meeting: impl MeetingPoint) -> Result<Worker> {
+fn builder(options: &Options, rank: u32) -> Builder {
     let builder = pipeline::serve(functions::serve(gradwire::worker(format!("w{rank}"))));
-    let mut builder = match options.backend {
+    match options.backend {
         Backend::Tcp => builder.transport(gradwire::tcp::Tcp::new()),
         Backend::Shm => builder.transport(gradwire::shm::Shm::new()),
         Backend::Zmq => builder.transport(gradwire::zmq::Zmq::new()),
         Backend::Nng => builder.transport(gradwire::nng::Nng::new()),
-    };
+    }
+}
+
+async fn join(options: &Options, rank: u32, meeting: impl MeetingPoint) -> Result<Worker> {
+    let mut builder = builder(options, rank);
     if options.case == Case::LatencyNoPolling {
         builder = builder.polling(Duration::ZERO);
     }
@@ -60,22 +66,35 @@ pub async fn start(options: &Options) -> Result<(Worker, Vec<Peer>, Duration)> {
     for peer in &mut peers {
         peer.hear()?;
     }
-    let at = match options.backend {
-        Backend::Shm => format!("shm://bench-{}", std::process::id()).parse()?,
-        _ => "127.0.0.1:0".parse()?,
-    };
     let (peers, started) = (Arc::new(Mutex::new(peers)), machine_time()?);
-    let worker = join(options, 0, TellPeers { at, peers: peers.clone() }).await?;
+    let told = peers.clone();
+    let tell = move |line: &str| told.lock().unwrap().iter_mut().try_for_each(|it| it.tell(line));
+    let worker = join(options, 0, Host { backend: options.backend, tell }).await?;
     let peers = std::mem::take(&mut *peers.lock().unwrap());
     Ok((worker, peers, started))
 }
 
-/// What every rank but 0 does.
-pub async fn serve(options: &Options, rank: u32) -> Result<()> {
+fn ask_for_meeting() -> Result<Address> {
     println!("ready");
     let mut meeting = String::new();
     io::stdin().read_line(&mut meeting)?;
-    let worker = join(options, rank, meeting.trim_end().parse::<Address>()?).await?;
+    Ok(meeting.trim_end().parse()?)
+}
+
+/// Joins the replicas of a case of recovery. Rank 0 prints its address.
+pub async fn elastic(options: &Options, rank: u32) -> Result<Worker> {
+    let tell = |line: &str| Ok(writeln!(io::stdout(), "{line}")?);
+    let group = match rank {
+        0 => Group::elastic(Host { backend: options.backend, tell }, rank, recovery::REPLICAS),
+        _ => Group::elastic(ask_for_meeting()?, rank, recovery::REPLICAS),
+    };
+    Ok(builder(options, rank).silence_limit(recovery::SILENCE_LIMIT).join(group).await?)
+}
+
+/// What every rank but 0 does.
+pub async fn serve(options: &Options, rank: u32) -> Result<()> {
+    let worker = join(options, rank, ask_for_meeting()?).await?;
+    all_reduce(options, &worker).await?;
     if options.case == Case::DdpMlp {
         replicas::follow(&worker).await?;
     }
@@ -100,21 +119,23 @@ pub async fn lifecycle(options: &Options) -> Result<Sample> {
     Ok(Sample::of((ended - started).as_secs_f64() * 1e3))
 }
 
-/// Rank 0 takes any free port, and writes its address to each peer's input.
-struct TellPeers {
-    at: Address,
-    peers: Arc<Mutex<Vec<Peer>>>,
+/// Rank 0 takes any free port, and tells its address.
+struct Host<F> {
+    backend: Backend,
+    tell: F,
 }
 
 #[async_trait]
-impl MeetingPoint for TellPeers {
+impl<F: Fn(&str) -> Result<()> + Send + Sync + 'static> MeetingPoint for Host<F> {
     async fn host_at(&self, _: &Arc<dyn Runtime>) -> gradwire::Result<Address> {
-        Ok(self.at.clone())
+        match self.backend {
+            Backend::Shm => format!("shm://bench-{}", std::process::id()).parse(),
+            _ => "127.0.0.1:0".parse(),
+        }
     }
 
     async fn announce(&self, _: &Arc<dyn Runtime>, address: &Address) -> gradwire::Result<()> {
-        let line = address.to_string();
-        let told = self.peers.lock().unwrap().iter_mut().try_for_each(|peer| peer.tell(&line));
+        let told = (self.tell)(&address.to_string());
         told.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))
     }
 }

@@ -1,22 +1,26 @@
 //! gradwire's side of the benchmarks: the public API, default settings and candle tensors.
 
 mod calls;
+mod collectives;
 mod footprint;
 mod functions;
 mod group;
 mod pipeline;
+mod recovery;
 mod replicas;
 mod scaling;
 mod training;
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
+use gradwire::Worker;
 use harness::{Load, Sample};
 use tokio::runtime::Builder;
 
 use crate::group::{Backend, Pair};
+use crate::recovery::Fault;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -52,6 +56,26 @@ enum Case {
     #[value(name = "pipeline-1f1b")]
     Pipeline,
     DdpMlp,
+    #[value(name = "allreduce-4k-2")]
+    AllReduce4k2,
+    #[value(name = "allreduce-1m-2")]
+    AllReduce1m2,
+    #[value(name = "allreduce-64m-2")]
+    AllReduce64m2,
+    #[value(name = "allreduce-1m-4")]
+    AllReduce1m4,
+    #[value(name = "allreduce-64m-4")]
+    AllReduce64m4,
+    #[value(name = "allreduce-memory")]
+    AllReduceMemory,
+    #[value(name = "recovery-kill-0")]
+    Kill0,
+    #[value(name = "recovery-kill-2")]
+    Kill2,
+    #[value(name = "recovery-freeze-0")]
+    Freeze0,
+    #[value(name = "recovery-freeze-2")]
+    Freeze2,
     #[value(name = "lifecycle-8")]
     Lifecycle,
     LatencyNoPolling,
@@ -75,7 +99,19 @@ impl Case {
         match self {
             Self::Lifecycle => 8,
             Self::AllToAll => 64,
+            Self::AllReduce1m4 | Self::AllReduce64m4 | Self::AllReduceMemory => 4,
             _ => 2,
+        }
+    }
+
+    /// What happens to which rank, in a case of recovery.
+    fn fault(self) -> Option<(Fault, usize)> {
+        match self {
+            Self::Kill0 => Some((Fault::Kill, 0)),
+            Self::Kill2 => Some((Fault::Kill, 2)),
+            Self::Freeze0 => Some((Fault::Freeze, 0)),
+            Self::Freeze2 => Some((Fault::Freeze, 2)),
+            _ => None,
         }
     }
 }
@@ -84,9 +120,11 @@ fn main() -> Result<()> {
     harness::end_with_parent()?;
     let options = Options::parse();
     let work = async {
-        match options.peer {
-            Some(rank) => group::serve(&options, rank).await,
-            None => measure(&options).await?.print(),
+        match (options.peer, options.case.fault()) {
+            (Some(rank), None) => group::serve(&options, rank).await,
+            (None, None) => measure(&options).await?.print(),
+            (Some(rank), Some(_)) => recovery::train(&group::elastic(&options, rank).await?).await,
+            (None, Some((fault, victim))) => recovery::longest_gap(fault, victim)?.print(),
         }
     };
     match options.case {
@@ -129,8 +167,20 @@ async fn measure(options: &Options) -> Result<Sample> {
         Case::ScaleCalls => scaling::calls(&pair.worker).await,
         Case::ScaleReferences => scaling::references(&pair.worker).await,
         Case::ScaleEdges => scaling::edges(&pair.worker).await,
-        Case::Lifecycle => unreachable!("it has a group of its own"),
+        _ => all_reduce(options, &pair.worker).await?.context("it has a group of its own"),
     }?;
     group::finish(&pair.worker, peers).await?;
     Ok(sample)
+}
+
+/// Every rank's part in a case of all-reduce. In any other it does nothing.
+async fn all_reduce(options: &Options, worker: &Worker) -> Result<Option<Sample>> {
+    let time = |bytes| collectives::time(worker, bytes, Duration::from_millis(options.millis));
+    Ok(Some(match options.case {
+        Case::AllReduce4k2 => time(4 << 10).await?,
+        Case::AllReduce1m2 | Case::AllReduce1m4 => time(1 << 20).await?,
+        Case::AllReduce64m2 | Case::AllReduce64m4 => time(64 << 20).await?,
+        Case::AllReduceMemory => collectives::extra_memory(worker, 64 << 20).await?,
+        _ => return Ok(None),
+    }))
 }
