@@ -235,7 +235,18 @@ impl Agreement {
             // It is told in its turn.
             Some(_) if self.installation.as_ref().is_some_and(|it| it.is_to_tell(from)) => {}
             Some(last) => self.send(from, last.id(), Body::Install(last)),
-            None => self.send(from, view, Body::Parted),
+            None => self.send(from, view, self.refusal(from, view)),
+        }
+    }
+
+    /// A leader without a quorum says so again, since this answer may overtake its verdict.
+    fn refusal(&self, to: &WorkerInfo, view: ViewId) -> Body {
+        let has_led = self.view == Some(view) && self.voting.proposal.is_some();
+        match self.exit {
+            Some(Exit::NoQuorum(minority)) if has_led && self.trusted().any(|it| it == to) => {
+                Body::NoQuorum(minority)
+            }
+            _ => Body::Parted,
         }
     }
 
