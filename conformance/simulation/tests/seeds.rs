@@ -45,11 +45,11 @@ fn a_seed_replays_exactly() {
 
 #[test]
 fn costs_grow_slowly_with_the_group() {
-    let [small, large] = [20, 160].map(|size| scale::measure(size).unwrap());
+    // Both trees have inner nodes with all their children, which are the busiest in a barrier.
+    let [small, large] = [75, 225].map(|size| scale::measure(size).unwrap());
     for ((what, small), (_, large)) in small.into_iter().zip(large) {
-        // Eight times the workers add one level to the tree.
-        assert!(large.rounds <= 2 * small.rounds, "{what}: {small:?}, {large:?}");
-        let growth = if what == "barrier" { 2 } else { 10 };
-        assert!(large.bytes <= growth * small.bytes, "{what}: {small:?}, {large:?}");
+        assert_eq!(large.rounds, small.rounds, "{what} on trees of the same depth");
+        let growth = if what == "barrier" { 1.5 } else { 3.5 };
+        assert!(large.bytes as f64 <= growth * small.bytes as f64, "{what}: {small:?}, {large:?}");
     }
 }
