@@ -16,8 +16,8 @@ use crate::signature::{Kind, Signature};
 
 /// Up to this many bytes travel with the agreement.
 const SMALL_BYTES: usize = 32 << 10;
-/// The most data in one message. A few such fit in a core's own cache.
-const SEGMENT_BYTES: usize = 256 << 10;
+/// The most data in one message. Less costs more in messages than it saves in the caches.
+const SEGMENT_BYTES: usize = 512 << 10;
 /// How many segments a member sends ahead of those that it receives. It must not exceed the window.
 const AHEAD: usize = 2;
 
