@@ -127,6 +127,7 @@ impl Cluster {
     pub(crate) fn start(self: &Arc<Self>, rank: u32) {
         let (executor, mut processes) = (&self.witness.executor, self.processes.lock());
         let (host, (kill, killed)) = (processes.len(), AbortHandle::new_pair());
+        tracing::info!(host, rank, machine = self.machine_of(rank), "start");
         processes.push(Process { rank, phase: Phase::Joining, kill });
         executor.place(host, self.machine_of(rank));
         let address = |rank| format!("sim://rank-{rank}").parse::<Address>().expect("an address");
@@ -159,6 +160,7 @@ impl Cluster {
     }
 
     pub(crate) fn kill(&self, host: Host) {
+        tracing::info!(host, "kill");
         self.processes.lock()[host].kill.abort();
         self.witness.executor.end(host);
         if let Phase::Running(worker) | Phase::Leaving(worker) = self.enter(host, Phase::Ended) {
@@ -168,10 +170,13 @@ impl Cluster {
 
     /// Has a worker shut down, after which its process ends.
     pub(crate) fn dismiss(self: &Arc<Self>, host: Host, worker: Worker) {
+        tracing::info!(host, "dismiss");
         self.enter(host, Phase::Leaving(worker.clone()));
         let cluster = self.clone();
         let leave = async move {
             drop(worker.shutdown().await);
+            // That returns at once if the program is shutting down by itself.
+            drop(worker.serve_until_stopped().await);
             cluster.kill(host);
         };
         self.witness.executor.spawn(host, Box::pin(leave));

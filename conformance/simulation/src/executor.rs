@@ -134,6 +134,7 @@ impl Executor {
     pub(crate) fn freeze(&self, host: Host, duration: Duration) {
         let mut state = self.0.lock();
         let until = state.elapsed + duration;
+        tracing::info!(host, ?until, "freeze");
         state.frozen_until.insert(host, until);
     }
 
@@ -191,6 +192,7 @@ impl Executor {
         }
         (id, state.elapsed).hash(&mut state.history);
         let Some(mut task) = slot.take() else { return true };
+        let _span = tracing::debug_span!("poll", at = ?state.elapsed, host).entered();
         drop(guard);
         if task.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
             self.0.lock().tasks.remove(&id);

@@ -7,6 +7,9 @@ use std::{panic, thread};
 use clap::{Parser, ValueEnum};
 use gradwire_simulation::{Summary, scale, simulate, simulate_replicas, simulate_views};
 use parking_lot::Mutex;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// Simulates a group of workers, once for each seed.
 #[derive(Parser)]
@@ -21,6 +24,9 @@ struct Options {
     /// What to run [default: each].
     #[arg(long)]
     scenario: Option<Scenario>,
+    /// Prints the faults and the workers' logs, with the simulated time.
+    #[arg(long)]
+    log: bool,
     /// Instead, counts the rounds and bytes of groups of these sizes.
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(3..))]
     workers: Vec<u32>,
@@ -47,7 +53,14 @@ impl Scenario {
 }
 
 fn main() -> ExitCode {
-    let Options { seeds, first, scenario, workers } = Options::parse();
+    let Options { seeds, first, scenario, log, workers } = Options::parse();
+    if log {
+        // Traced calls are longer, and so would change the run.
+        let targets =
+            Targets::new().with_default(Level::DEBUG).with_target("gradwire::call", Level::INFO);
+        let printer = tracing_subscriber::fmt::layer().without_time().with_target(false);
+        tracing_subscriber::registry().with(printer).with(targets).init();
+    }
     let scenarios = scenario.as_ref().map_or(Scenario::value_variants(), std::slice::from_ref);
     let passed = if workers.is_empty() {
         scenarios.iter().filter(|scenario| !run_seeds(**scenario, first, seeds)).count() == 0

@@ -80,6 +80,7 @@ impl Network {
     /// Holds up all that is sent between two hosts for a while, and closes nothing.
     pub(crate) fn partition(&self, mut hosts: [Host; 2], duration: Duration) {
         hosts.sort_unstable();
+        tracing::info!(?hosts, ?duration, "partition");
         self.state.lock().partitioned_until.insert(hosts, self.executor.elapsed() + duration);
     }
 
@@ -87,6 +88,7 @@ impl Network {
     pub(crate) fn refuse(&self, mut hosts: [Host; 2], duration: Duration) {
         hosts.sort_unstable();
         let now = self.executor.elapsed();
+        tracing::info!(?hosts, ?duration, "refuse");
         self.state.lock().refusing_until.insert(hosts, now + duration);
         for wire in self.wires() {
             let wire = &mut *wire.lock();
@@ -111,6 +113,7 @@ impl Network {
     /// Breaks one connection. Some of what was on its way still arrives, and each end notices in its own time.
     pub(crate) fn break_any(&self, rng: &mut Rng) {
         let Some(wire) = rng.choice(self.wires()) else { return };
+        tracing::info!(hosts = ?wire.lock().hosts, "break");
         for direction in &mut wire.lock().directions {
             direction.segments.truncate(rng.usize(..=direction.segments.len()));
             direction.end(self.executor.elapsed() + Duration::from_micros(rng.u64(..30_000)));

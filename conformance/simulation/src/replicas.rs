@@ -216,6 +216,8 @@ impl Training {
             witness.executor.sleep(Duration::from_millis(100)).await;
         }
         let seen = self.seen.lock();
+        let has_finished = seen.ends.values().any(Result::is_ok);
+        witness.require(has_finished || !outlook.is_one_loss(), || "none has finished".to_owned());
         for (host, worker) in cluster.running() {
             let (me, is_founder) = (worker.info(), host < cluster.size as usize);
             let Err(error) = &seen.ends[me] else {
@@ -223,7 +225,7 @@ impl Training {
                 continue;
             };
             let is_due = match error.kind() {
-                ErrorKind::NoQuorum => !outlook.is_survivable || outlook.struck.contains(&host),
+                ErrorKind::NoQuorum => outlook.may_stop(cluster, host),
                 ErrorKind::Stale => !is_founder,
                 _ => false,
             };

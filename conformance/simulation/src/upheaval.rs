@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use gradwire_core::Worker;
 
 use crate::cluster::{Cluster, Phase};
 use crate::executor::Host;
@@ -12,10 +13,36 @@ use crate::scenario::SILENCE_LIMIT;
 
 /// What the group is owed after a run's faults.
 pub(crate) struct Outlook {
-    /// Whether all that were not struck must go on. Otherwise they may also be dropped, or stop.
+    /// Whether the group must go on. Otherwise any member may be dropped, or stop.
     pub(crate) is_survivable: bool,
     /// Those that were frozen or cut off.
-    pub(crate) struck: BTreeSet<Host>,
+    struck: BTreeSet<Host>,
+}
+
+impl Outlook {
+    /// Whether one member was struck, and the others are enough to go on.
+    pub(crate) fn is_one_loss(&self) -> bool {
+        self.is_survivable && !self.struck.is_empty()
+    }
+
+    /// Whether the process `host` may have lost its place in the group.
+    pub(crate) fn may_stop(&self, cluster: &Cluster, host: Host) -> bool {
+        !self.is_survivable
+            || self.struck.contains(&host)
+            || self.struck.iter().any(|struck| is_disputed(cluster, *struck))
+    }
+}
+
+/// Whether an outage has ended so near the silence limit that some take `struck` for dead, and
+/// some who watch it do not. The first member watches all, and all watch it.
+fn is_disputed(cluster: &Cluster, struck: Host) -> bool {
+    let mut others = cluster.running();
+    let Some((_, struck_worker)) = others.extract_if(.., |(host, _)| *host == struck).next() else {
+        return false;
+    };
+    let mut verdicts = others.iter().map(|(host, it)| (*host, it.is_gone(struck_worker.info())));
+    verdicts.clone().any(|(_, is_dead)| is_dead)
+        && verdicts.any(|(host, is_dead)| !is_dead && (struck == 0 || host == 0))
 }
 
 /// Makes trouble, and waits until it is over and nobody is joining or leaving.
@@ -110,7 +137,7 @@ impl Upheaval<'_> {
     }
 
     /// The first of those who run leads the changes, so it is the likeliest.
-    fn victim(&mut self) -> Option<(Host, gradwire_core::Worker)> {
+    fn victim(&mut self) -> Option<(Host, Worker)> {
         let mut running = self.cluster.running();
         running.sort_by_key(|(_, worker)| worker.info().rank());
         running.truncate(if self.rng.u8(..3) == 0 { 1 } else { usize::MAX });

@@ -46,6 +46,8 @@ struct Meetings {
 #[derive(Default)]
 struct Seen {
     views: BTreeMap<u64, Vec<WorkerInfo>>,
+    /// The number of each worker's first. A newcomer may be let in and dropped before it hears of that.
+    first: BTreeMap<WorkerInfo, u64>,
     /// Each worker's last view, or why it has none.
     latest: BTreeMap<WorkerInfo, Result<View>>,
     gathered: BTreeMap<Arrival, Vec<Arrival>>,
@@ -77,14 +79,15 @@ impl Meetings {
             format!("{me} has {view:?}")
         });
         let mut seen = self.seen.lock();
+        seen.first.entry(me.clone()).or_insert(number);
         let agreed = seen.views.entry(number).or_insert_with(|| members.to_vec());
         if self.is_elastic {
             self.witness.require(agreed == members, || {
                 format!("two sides go on: view {number} is {agreed:?}, and also {members:?}")
             });
-            for member in seen.views.values().flatten() {
-                let presence = seen.views.values().map(|members| members.contains(member));
-                let after_its_end = presence.skip_while(|is_in| !is_in).skip_while(|is_in| *is_in);
+            for (member, first) in &seen.first {
+                let presence = seen.views.range(first..).map(|(_, all)| all.contains(member));
+                let after_its_end = presence.skip_while(|is_in| *is_in);
                 self.witness.require(!{ after_its_end }.any(|is_in| is_in), || {
                     format!("two sides go on: {member} is in a view after one that dropped it")
                 });
@@ -139,8 +142,10 @@ impl Meetings {
         record.summary.minorities =
             stopped.clone().filter(|(.., it)| lacks_quorum(it)).count() as u64;
         drop(record);
+        let goes_on = running.is_empty() || stopped.clone().count() < running.len();
+        witness.require(goes_on || !outlook.is_survivable, || "all have stopped".to_owned());
         for (host, worker, error) in stopped {
-            let may_stop = !outlook.is_survivable || outlook.struck.contains(host);
+            let may_stop = outlook.may_stop(cluster, *host);
             witness.require(may_stop && lacks_quorum(error) == self.is_elastic, || {
                 format!("{worker} has stopped: {error:?}")
             });

@@ -15,6 +15,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_leaver_ends_a_barrier_for_all, "VIEW-3"),
         case!(barriers_go_on_without_rank_0, "VIEW-4"),
         case!(an_open_group_keeps_two_that_are_parted, "VIEW-5").needs_transport(),
+        case!(a_large_one_meets_without_the_links_that_are_lost, "VIEW-5").needs_transport(),
     ];
     family("views", cases)
 }
@@ -147,5 +148,17 @@ async fn an_open_group_keeps_two_that_are_parted(rig: &Rig) -> Outcome {
     fails_with(b.view().await, ErrorKind::Connection, &["`c`"]);
     assert_eq!(a.view().await?.number(), views[0].number());
     assert_eq!(a.call("c", ECHO, 2).await?, 2);
+    Ok(())
+}
+
+async fn a_large_one_meets_without_the_links_that_are_lost(rig: &Rig) -> Outcome {
+    let (firewall, seats) = (Firewall::default(), rig.seats::<12>().map(Seat::open));
+    let workers = join_all(seats.iter().map(|seat| join_behind(rig, &firewall, seat))).await?;
+    let views = agreed_on(&Vec::from_iter(&workers), "abcdefghijkl").await?;
+    firewall.part(&[1, 3, 5, 7, 9, 11], &[2, 4, 6, 8, 10], Policy::Reject);
+    fails_with(workers[1].call("c", ECHO, 1).await, ErrorKind::Connection, &[]);
+    says(views[0].ended().await, "cannot reach each other");
+    let gathered = join_all(workers.iter().map(|worker| worker.all_gather((), None))).await?;
+    assert!(gathered.iter().all(|all| all.len() == workers.len()));
     Ok(())
 }

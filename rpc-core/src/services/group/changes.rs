@@ -58,6 +58,7 @@ pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
         }
         group.tasks.check_running()?;
         group.peers.get_or_insert(call.caller());
+        tracing::debug!(from = %call.caller(), ?envelope, "a message about views");
         group.feed(|state| state.agreement.receive(call.caller(), envelope));
         Ok(())
     });
@@ -131,6 +132,7 @@ impl State {
         let has_kept_up =
             group.changes.pauses.lock().as_ref().is_some_and(|it| it.has_kept_up(runtime.now()));
         let suspicion = suspicion::weigh(runtime, peer.departure.get(), process, has_kept_up);
+        tracing::debug!(%who, ?suspicion, "a worker is out of reach");
         self.agreement.suspect(who, suspicion);
         self.answer(who, Err(Error::new(ErrorKind::Connection, format!("{who} is out of reach"))));
     }
@@ -158,7 +160,7 @@ impl State {
                 roster::fill(group, members.iter().map(|member| member.contact.clone()));
                 let members = Vec::from_iter(members.iter().map(|member| member.info().clone()));
                 self.suspect_the_gone(group, members.iter());
-                let set = set_of(group, view, &members);
+                let set = set_of(group, view, &members, last.as_ref());
                 set.into_iter().for_each(|set| group.views.begin(view.serial, set, last.as_ref()));
                 group.joined.set(Ok(()));
                 group.host.close(&Error::new(ErrorKind::Connection, "the group has been founded"));
@@ -190,8 +192,8 @@ impl State {
             let message = format!("{applicant} cannot join: {rival} has that name or rank");
             self.answer(applicant, Err(Error::invalid(message)));
         }
-        if !change.keeps_the_members() {
-            group.views.replace(change, set_of(group, change.id(), members));
+        if !change.keeps_the_view() {
+            group.views.replace(change, set_of(group, change.id(), members, Some(change)));
             relay::check_all(group, None);
         }
         // An end that came before the change must count in the new view too.
@@ -212,9 +214,15 @@ impl State {
     }
 }
 
-fn set_of(group: &GroupState, view: ViewId, members: &[WorkerInfo]) -> Option<Arc<Set>> {
+fn set_of(
+    group: &GroupState,
+    view: ViewId,
+    members: &[WorkerInfo],
+    change: Option<&Change>,
+) -> Option<Arc<Set>> {
     let members = members.iter().map(|member| group.peers.get_or_insert(member)).collect();
-    Set::new(SetName::View(view), members, &group.info).ok()
+    let are_parted = change.is_some_and(|change| !change.vouched.is_empty());
+    Set::new(SetName::View(view), members, &group.info, are_parted).ok()
 }
 
 async fn send(group: &Arc<GroupState>, to: &WorkerInfo, envelope: Envelope) {

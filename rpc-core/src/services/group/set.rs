@@ -54,21 +54,26 @@ pub(super) struct Set {
     pub(super) members: Vec<Arc<PeerState>>,
     /// This worker's place.
     pub(super) branch: Branch,
+    is_star: bool,
     /// Once its view has ended: the rounds that may still finish, and why the others may not.
     end: Mutex<Option<(Rounds, Error)>>,
 }
 
 impl Set {
+    /// If some members `are_parted` from each other, all meet at the first, which reaches them all.
     pub(super) fn new(
         name: SetName,
         members: Vec<Arc<PeerState>>,
         me: &WorkerInfo,
+        are_parted: bool,
     ) -> Result<Arc<Self>> {
         let position = members.iter().position(|member| member.info == *me).ok_or_else(|| {
             Error::invalid(format!("{me} is not among the workers that are to meet"))
         })?;
-        let branch = Branch::new(position, members.len());
-        Ok(Arc::new(Self { name, members, branch, end: Mutex::default() }))
+        let is_star = are_parted || tree::is_star(members.len());
+        let place = if is_star { Branch::of_star } else { Branch::new };
+        let branch = place(position, members.len());
+        Ok(Arc::new(Self { name, members, branch, is_star, end: Mutex::default() }))
     }
 
     pub(super) fn at(&self, position: usize) -> &WorkerInfo {
@@ -76,7 +81,7 @@ impl Set {
     }
 
     pub(super) fn is_star(&self) -> bool {
-        tree::is_star(self.members.len())
+        self.is_star
     }
 
     pub(super) fn listing(&self) -> Listing {
@@ -135,7 +140,7 @@ impl Sets {
         if let Some((set, _)) = sets.get(&name) {
             return Ok(set.clone());
         }
-        let set = Set::new(name, members, me)?;
+        let set = Set::new(name, members, me, false)?;
         sets.insert(name, (set.clone(), BTreeMap::new()));
         Ok(set)
     }

@@ -25,6 +25,12 @@ impl Branch {
         }
         Self { position, parent, children: children(subtree).collect() }
     }
+
+    /// The place in a tree of one level, however large.
+    pub(super) fn of_star(position: usize, size: usize) -> Self {
+        let leaves = (1..size).filter(|_| position == 0).map(|leaf| leaf..leaf + 1);
+        Self { position, parent: (position > 0).then_some(0), children: leaves.collect() }
+    }
 }
 
 pub(super) fn is_star(size: usize) -> bool {

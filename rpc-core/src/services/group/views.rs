@@ -61,7 +61,7 @@ pub(super) struct Views {
 #[derive(Default)]
 struct State {
     current: Option<(View, Stage)>,
-    /// The serial of the current view, which a change that keeps the members does not raise.
+    /// The serial of the current view, which a change that keeps the view does not raise.
     serial: u64,
     earlier_sets: VecDeque<Arc<Set>>,
     earlier_views: Vec<WeakView>,
@@ -242,6 +242,7 @@ fn describe(change: &Change) -> Error {
         Removal::Died => format!("{member} is dead"),
     });
     let joined = change.joined.iter().map(|member| format!("{} has joined", member.info()));
-    let message = format!("the group has changed: {}", list(removed.chain(joined)));
+    let parted = change.breaks_tree.then(|| "some members cannot reach each other".to_owned());
+    let message = format!("the group has changed: {}", list(removed.chain(joined).chain(parted)));
     Error::new(ErrorKind::Connection, message)
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Agreement;
 use super::message::{Change, Member, Promise, Removal, Rounds, ViewId};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
+use crate::services::group::tree;
 
 /// So that a change fits in a small message. The others are admitted by the next.
 const MOST_JOINING: usize = 64;
@@ -37,6 +38,8 @@ pub(super) fn decide(
         }
     }
     let vouched = BTreeSet::from_iter(quarrels.iter().map(|(_, accused)| accused.incarnation()));
+    let was_whole = leader.last.as_ref().is_none_or(|last| last.vouched.is_empty());
+    let breaks_tree = was_whole && !vouched.is_empty() && !tree::is_star(leader.members.len());
     let (joined, refused) = admit(&promises);
     let reached = promises.values().flat_map(|promise| [promise.begun, promise.void_through]);
     Change {
@@ -46,6 +49,7 @@ pub(super) fn decide(
         joined,
         refused,
         vouched: vouched.into_iter().collect(),
+        breaks_tree,
         finish_through,
         resume_after: each(promises.values().map(|promise| promise.begun), u64::min),
         void_through: each(reached, u64::max),

@@ -48,6 +48,8 @@ pub(crate) struct Change {
     pub(crate) refused: Vec<(WorkerInfo, WorkerInfo)>,
     /// Members that stay, although some other takes them for dead.
     pub(crate) vouched: Vec<Incarnation>,
+    /// Whether those are the first such, in a view that meets along a tree and so may rely on their links.
+    pub(crate) breaks_tree: bool,
     /// The rounds that every member has begun, which may finish in the old view.
     pub(crate) finish_through: Rounds,
     /// The rounds that count as begun by a newcomer.
@@ -61,8 +63,8 @@ impl Change {
         ViewId { serial: self.parent.serial.saturating_add(1), author: self.author }
     }
 
-    pub(crate) fn keeps_the_members(&self) -> bool {
-        self.removed.is_empty() && self.joined.is_empty()
+    pub(crate) fn keeps_the_view(&self) -> bool {
+        self.removed.is_empty() && self.joined.is_empty() && !self.breaks_tree
     }
 
     pub(crate) fn removal_of(&self, member: &WorkerInfo) -> Option<Removal> {

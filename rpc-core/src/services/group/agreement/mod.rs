@@ -321,7 +321,7 @@ impl Agreement {
         for applicant in decided.chain(change.refused.iter().map(|(applicant, _)| applicant)) {
             self.applicants.remove(&applicant.incarnation());
         }
-        if !change.keeps_the_members() {
+        if !change.keeps_the_view() {
             self.void_through = change.void_through;
         }
         (self.view, self.voting) = (Some(change.id()), Voting::default());
