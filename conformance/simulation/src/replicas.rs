@@ -225,7 +225,7 @@ impl Training {
                 continue;
             };
             let is_due = match error.kind() {
-                ErrorKind::NoQuorum => outlook.may_stop(cluster, host),
+                ErrorKind::NoQuorum => outlook.may_stop(host),
                 ErrorKind::Stale => !is_founder,
                 _ => false,
             };

@@ -17,6 +17,8 @@ pub(crate) struct Outlook {
     pub(crate) is_survivable: bool,
     /// Those that were frozen or cut off.
     struck: BTreeSet<Host>,
+    /// Whether an outage was so near the silence limit that only some may have noticed it.
+    is_disputed: bool,
 }
 
 impl Outlook {
@@ -26,23 +28,9 @@ impl Outlook {
     }
 
     /// Whether the process `host` may have lost its place in the group.
-    pub(crate) fn may_stop(&self, cluster: &Cluster, host: Host) -> bool {
-        !self.is_survivable
-            || self.struck.contains(&host)
-            || self.struck.iter().any(|struck| is_disputed(cluster, *struck))
+    pub(crate) fn may_stop(&self, host: Host) -> bool {
+        !self.is_survivable || self.is_disputed || self.struck.contains(&host)
     }
-}
-
-/// Whether an outage has ended so near the silence limit that some take `struck` for dead, and
-/// some who watch it do not. The first member watches all, and all watch it.
-fn is_disputed(cluster: &Cluster, struck: Host) -> bool {
-    let mut others = cluster.running();
-    let Some((_, struck_worker)) = others.extract_if(.., |(host, _)| *host == struck).next() else {
-        return false;
-    };
-    let mut verdicts = others.iter().map(|(host, it)| (*host, it.is_gone(struck_worker.info())));
-    verdicts.clone().any(|(_, is_dead)| is_dead)
-        && verdicts.any(|(host, is_dead)| !is_dead && (struck == 0 || host == 0))
 }
 
 /// Makes trouble, and waits until it is over and nobody is joining or leaving.
@@ -50,8 +38,14 @@ pub(crate) async fn inflict(cluster: &Arc<Cluster>, mut rng: Rng) -> Outlook {
     let executor = &cluster.witness.executor;
     // One that is never started again, so that the group cannot be founded anew.
     let spared = rng.u32(..cluster.size);
-    let mut upheaval =
-        Upheaval { cluster, spared, struck: BTreeSet::new(), over: Duration::ZERO, rng };
+    let mut upheaval = Upheaval {
+        cluster,
+        spared,
+        struck: BTreeSet::new(),
+        is_disputed: false,
+        over: Duration::ZERO,
+        rng,
+    };
     let is_survivable = match upheaval.rng.u8(..4) {
         0 => upheaval.one_loss().await,
         1 => upheaval.churn().await,
@@ -59,13 +53,14 @@ pub(crate) async fn inflict(cluster: &Arc<Cluster>, mut rng: Rng) -> Outlook {
     };
     executor.sleep(upheaval.over.saturating_sub(executor.elapsed())).await;
     cluster.wait_while(|phase| matches!(phase, Phase::Joining | Phase::Leaving(_))).await;
-    Outlook { is_survivable, struck: upheaval.struck }
+    Outlook { is_survivable, struck: upheaval.struck, is_disputed: upheaval.is_disputed }
 }
 
 struct Upheaval<'a> {
     cluster: &'a Arc<Cluster>,
     spared: u32,
     struck: BTreeSet<Host>,
+    is_disputed: bool,
     /// When the last freeze or partition ends.
     over: Duration,
     rng: Rng,
@@ -131,7 +126,10 @@ impl Upheaval<'_> {
     }
 
     fn duration(&mut self) -> Duration {
-        let duration = SILENCE_LIMIT.mul_f64(3.0 * self.rng.f64());
+        let limits = 3.0 * self.rng.f64();
+        // Silence begins up to a heartbeat before an outage, and ends up to a few delays after it.
+        self.is_disputed |= (0.7..1.25).contains(&limits);
+        let duration = SILENCE_LIMIT.mul_f64(limits);
         self.over = self.over.max(self.cluster.witness.executor.elapsed() + duration);
         duration
     }

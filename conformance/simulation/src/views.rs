@@ -145,7 +145,7 @@ impl Meetings {
         let goes_on = running.is_empty() || stopped.clone().count() < running.len();
         witness.require(goes_on || !outlook.is_survivable, || "all have stopped".to_owned());
         for (host, worker, error) in stopped {
-            let may_stop = outlook.may_stop(cluster, *host);
+            let may_stop = outlook.may_stop(*host);
             witness.require(may_stop && lacks_quorum(error) == self.is_elastic, || {
                 format!("{worker} has stopped: {error:?}")
             });
