@@ -332,7 +332,11 @@ impl<S: State> Replica<S> {
         let cause = failure.filter(|_| cause.kind() == ErrorKind::NotRunning).unwrap_or(cause);
         self.end = Some(cause.clone());
         self.sums.lock().cancel_reductions();
-        self.worker.abandon(&cause).await;
+        // A shutdown that is under way may still have to tell the others of their next view.
+        let end = self.worker.view().now_or_never().and_then(Result::err);
+        if end.is_none_or(|end| end.kind() != ErrorKind::NotRunning) {
+            self.worker.abandon(&cause).await;
+        }
         cause
     }
 }
