@@ -53,6 +53,7 @@ struct Training {
 
 #[derive(Default)]
 struct Seen {
+    /// The founders' own weights.
     firsts: Vec<Exact>,
     /// The state after each number of steps, as a run alone has it, and each step's loss.
     alone: Vec<(Exact, Option<f64>)>,
@@ -115,6 +116,7 @@ impl Training {
         let (me, mut rng) = (worker.info(), self.witness.executor.rng());
         work(worker, &mut rng).await;
         let state = Slow(Exact::new(rng.u64(..)), worker.clone(), rng.fork());
+        self.seen.lock().firsts.extend(worker.is_founder().then(|| state.0.clone()));
         let options = Options::new().timeout(None);
         let mut replica = Replica::join(worker, state, &Exact::parts(), options).await?;
         self.check_state(me, &replica);
@@ -162,7 +164,10 @@ impl Training {
         let (steps, own, mut seen) = (replica.steps(), &replica.state().0, self.seen.lock());
         // A founder may take its own for the first weights and then be lost before any other has them.
         if steps == 0 {
-            return seen.firsts.push(own.clone());
+            let is_a_founders = seen.firsts.contains(own);
+            return self
+                .witness
+                .require(is_a_founders, || format!("{me} has a newcomer's weights"));
         }
         if seen.alone.is_empty() {
             let runs = seen.firsts.iter().map(|first| self.run_alone(first.clone()));

@@ -144,7 +144,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
         file: "rpc-core/src/services/group/agreement/leading.rs",
         right: "earlier.unwrap_or_else(",
         wrong: "earlier.filter(|_| false).unwrap_or_else(",
-        caught_by: Tests::Simulation("views_are_agreed_on"),
+        caught_by: Tests::Core("a_change_outlives_a_leader"),
     },
     Mutant {
         bug: "a replica applies a step without a vote",
