@@ -158,6 +158,6 @@ pub(super) const MUTANTS: &[Mutant] = &[
         file: "collectives/src/replica/plan.rs",
         right: "if it.standing != Standing::Newcomer => (first, it)",
         wrong: "=> (first, it)",
-        caught_by: Tests::Simulation("replicas_take_the_steps"),
+        caught_by: Tests::Suite("a_lone_newcomer_does_not_train"),
     },
 ];
