@@ -58,9 +58,9 @@ async fn little_waits_for_a_member_that_has_not_begun(rig: &Rig) -> Outcome {
 async fn a_slow_member_holds_its_sender_back(rig: &Rig) -> Outcome {
     let ([_a, b], [on_a, on_b]) = team(rig).await?;
     let posts = rig.faults().on_request("a", POST, Fault::Count, usize::MAX);
-    let mut slow = pin!(on_b.broadcast(vec![0u8; 6 * MIB], 0));
+    let mut slow = pin!(on_b.broadcast(vec![0u8; 12 * MIB], 0));
     assert!((&mut slow).now_or_never().is_none());
-    let mut root = pin!(on_a.broadcast(vec![7u8; 6 * MIB], 0));
+    let mut root = pin!(on_a.broadcast(vec![7u8; 12 * MIB], 0));
     // The agreement, and then a window in the mailbox and one that lacks its receipts.
     let stuck = eventually("the window is full", || count(&b, "work.active") >= 8);
     futures_util::future::select(&mut root, pin!(stuck)).await;
