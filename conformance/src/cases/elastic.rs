@@ -1,11 +1,13 @@
 //! Groups in which any member may die, and only a side with a quorum goes on.
 
 use futures_util::future::join;
-use gradwire_core::{Builder, ErrorKind, Result, Worker, join_all};
+use gradwire_core::{Builder, Error, ErrorKind, Result, Worker, join_all};
 
 use super::probe::*;
 use super::views::{agreed_on, join_behind};
-use crate::harness::{Case, Firewall, Outcome, Policy, Rig, Seat, case, fails_with, family};
+use crate::harness::{
+    Case, Firewall, Outcome, Policy, Rig, Seat, case, eventually, fails_with, family,
+};
 
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
@@ -16,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(the_last_survivor_of_a_machine_needs_no_quorum, "VIEW-7")
             .with_process(probed_process),
         case!(leavers_need_no_quorum, "VIEW-7"),
+        case!(one_that_gives_up_tells_those_who_may_lead, "VIEW-7"),
         case!(a_refusal_proves_nothing, "VIEW-8"),
         case!(one_of_two_that_are_parted_is_dropped, "VIEW-10").needs_transport(),
         case!(a_restarted_rank_0_is_invited, "VIEW-11"),
@@ -70,8 +73,15 @@ async fn the_last_survivor_of_a_machine_needs_no_quorum(rig: &Rig) -> Outcome {
 async fn leavers_need_no_quorum(rig: &Rig) -> Outcome {
     let (_, [a, b, c, d]) = found(rig).await?;
     join_all([a.shutdown(), b.shutdown()]).await?;
-    c.abandon(&gradwire_core::Error::new(ErrorKind::Failed, "no more data")).await;
+    c.abandon(&Error::new(ErrorKind::Failed, "no more data")).await;
     agreed_on(&[&d], "d").await.map(drop)
+}
+
+async fn one_that_gives_up_tells_those_who_may_lead(rig: &Rig) -> Outcome {
+    let (_, [_a, b, c]) = found(rig).await?;
+    b.abandon(&Error::new(ErrorKind::Failed, "no more data")).await;
+    // The two have never called each other.
+    eventually("c has had the goodbye", || c.is_gone(b.info())).await
 }
 
 /// A worker that is stopped refuses connections, while its process lives on.

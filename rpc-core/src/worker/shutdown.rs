@@ -56,6 +56,7 @@ pub(super) async fn serve_until_stopped(node: &Arc<Node>) -> Result<()> {
 /// Ends this worker's work, tells its peers, and stops.
 pub(super) async fn leave(node: &Arc<Node>, cause: Option<Error>) {
     let _stop = StopOnDrop(node.clone());
+    node.group.link_to_successors().await;
     node.tasks.stop();
     node.streams.stop();
     node.group.end_waits(cause.as_ref());

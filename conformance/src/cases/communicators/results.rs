@@ -20,7 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// So many `f32` take several segments.
-const LONG: usize = 140_001;
+const LONG: usize = 280_001;
 
 async fn all_reduce_on_any_number_of_members(rig: &Rig) -> Outcome {
     let (_workers, all) = team::<6>(rig).await?;

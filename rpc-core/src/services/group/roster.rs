@@ -2,17 +2,24 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
+use super::description::Membership;
 use super::events::GroupEvent;
 use super::{GroupState, spawn_quietly};
 use crate::kernel::agent::Departure;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, WorkerInfo};
+use crate::kernel::runtime::until;
 use crate::services::calls::function::RemoteFn;
 use crate::services::calls::handler::Functions;
 use crate::services::peer_state::PeerState;
+
+/// To how many a worker that gives up connects first, and how long it waits for them.
+const SUCCESSORS: usize = 8;
+const LINKING_GRACE: Duration = Duration::from_secs(1);
 
 /// In a fixed group each member decides for itself who is dead, so the host only makes it look.
 const LOOK: RemoteFn<WorkerInfo, ()> = RemoteFn::new("gradwire.group.look").quiet();
@@ -94,6 +101,20 @@ pub(super) fn on_peer_gone(group: &Arc<GroupState>, state: &PeerState, how: &Dep
             join_all(others.map(|other| group.calls.deliver(&other.info, LOOK, dead.clone())))
                 .await;
         });
+    }
+}
+
+impl GroupState {
+    /// Connects to those who may lead next, before this worker stops without having left its view.
+    /// A goodbye goes only along links, and without one they would need a quorum to go on.
+    pub(crate) async fn link_to_successors(&self) {
+        let is_elastic = matches!(self.membership, Membership::Elastic { .. });
+        if is_elastic && self.views.check().is_ok() {
+            let members = self.peers.members();
+            let successors = members.iter().filter(|it| it.info != self.info).take(SUCCESSORS);
+            let pings = join_all(successors.map(|it| self.calls.deliver(&it.info, PING, ())));
+            until(self.runtime(), Some(self.runtime().now() + LINKING_GRACE), pings).await;
+        }
     }
 }
 
