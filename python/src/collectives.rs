@@ -157,7 +157,7 @@ impl Communicator {
     /// Runs it on the worker's runtime, whether or not anybody waits for it.
     fn start(&self, operation: Operation<'_>) -> PyResult<Work> {
         let (begun, (sender, outcome)) = (self.begin(&operation)?, oneshot::channel());
-        self.0.get()?.worker().spawn(begun.map(|it| Ok(drop(sender.send(it))))).detach();
+        self.0.get()?.worker().spawn(begun.map(|it| drop(sender.send(it))).map(Ok)).detach();
         Ok(Work(Unforked::new(outcome.shared())))
     }
 

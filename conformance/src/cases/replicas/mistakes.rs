@@ -23,7 +23,8 @@ async fn one_shards_error_ends_the_step_for_all(rig: &Rig) -> Outcome {
     let (_, workers) = found::<3>(rig).await?;
     let mut trainees = Trainee::after(&workers, 1).await?;
     let kept = RefCell::new(None::<Shard>);
-    let mistakes: [(&dyn Fn(&Shard) -> Result<f64>, _, _); 5] = [
+    type Mistake<'a> = &'a dyn Fn(&Shard) -> Result<f64>;
+    let mistakes: [(Mistake<'_>, _, _); 5] = [
         (&|_| Err(Error::new(ErrorKind::Io, "no such image")), ErrorKind::Io, "no such image"),
         (&|_| Ok(f64::NAN), ErrorKind::Failed, "its loss is NaN"),
         (&|it| it.add(0, Values::F32(&[])).map(|()| 0.0), ErrorKind::Invalid, "3 elements of F64"),

@@ -8,6 +8,9 @@ use super::*;
 use crate::cases::probe::*;
 use crate::harness::{case, fails_with};
 
+/// Some items, and the stream of the rest.
+type Split = (Vec<u64>, RemoteStream<u64>);
+
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(each_reader_goes_on_where_the_last_stopped, "STREAM-8"),
@@ -18,8 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// Takes that many items, and gives them back with the rest of the stream.
-const TAKE: RemoteFn<(RemoteStream<u64>, usize), (Vec<u64>, RemoteStream<u64>)> =
-    RemoteFn::new("take");
+const TAKE: RemoteFn<(RemoteStream<u64>, usize), Split> = RemoteFn::new("take");
 /// Gives the stream in its place.
 const FETCH_FROM: RemoteFn<(String, Plan), RemoteStream<u64>> = RemoteFn::new("fetch_from");
 const DOUBLE: RemoteFn<RemoteStream<u64>, RemoteStream<u64>> = RemoteFn::new("double");

@@ -66,8 +66,8 @@ impl GroupState {
         let (asked, deserted) = (pin!(self.asked_to_stop.wait()), pin!(deserted));
         let ended = select(asked, deserted);
         match self.membership {
-            Membership::Elastic { .. } => drop(select(ended, pin!(self.views.closed())).await),
-            _ => drop(ended.await),
+            Membership::Elastic { .. } => _ = select(ended, pin!(self.views.closed())).await,
+            _ => _ = ended.await,
         }
     }
 }

@@ -83,6 +83,7 @@ impl<T> RemoteStream<T> {
     /// The next item, or `None` after the last. It has no timeout, but fails if the producer dies.
     ///
     /// Dropping the future ends only the wait, and loses no item.
+    #[expect(clippy::should_implement_trait, reason = "it is `StreamExt::next`, with no import")]
     pub fn next(&mut self) -> impl Future<Output = Option<Result<T>>> + Unpin {
         poll_fn(|cx| Pin::new(&mut *self).poll_next(cx))
     }
