@@ -205,8 +205,11 @@ def test_a_mistake_is_named_and_fails_the_operation_for_all(group):
 
 
 def test_ctrl_c_and_a_timeout_end_a_wait_in_which_other_threads_run(group):
+    def waiting_on_w1():
+        return rpc.rpc_sync("w1", counts)["collectives.early_bytes"]
+
     def interrupt():
-        eventually(lambda: rpc.rpc_sync("w1", counts)["collectives.early_bytes"])
+        eventually(waiting_on_w1)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     def drive():
@@ -214,6 +217,8 @@ def test_ctrl_c_and_a_timeout_end_a_wait_in_which_other_threads_run(group):
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             collectives.all_reduce(torch.ones(1))
+        # Until w1 has heard of that, it has all that it needs to finish.
+        eventually(lambda: not waiting_on_w1())
         with pytest.raises(rpc.RpcError, match=r"`w0`.* has given the operation up"):
             rpc.rpc_sync("w1", collectives.all_reduce, (torch.ones(1),))
         with pytest.raises(rpc.RpcError, match=r"timed out.*waited for `w1`") as raised:
