@@ -22,6 +22,7 @@
 //! | futures-core 0.3 | [`GroupEvents`] and [`RemoteStream`], each a `Stream` | |
 //! | tracing-subscriber 0.3 | [`trace::Recorder`], a `Layer` | |
 //! | tokio 1, smol 2 | `Tokio::on`, `Smol::on` | |
+//! | tokio 1, futures-io 0.3 | the adapters in `io` | |
 
 mod choices;
 #[cfg(feature = "cli")]
@@ -40,6 +41,8 @@ pub use gradwire_autograd::candle::{self, WorkerExt, candle_core, candle_nn};
 pub use gradwire_autograd::{checkpoint, nn, optim};
 pub use gradwire_collectives as collectives;
 pub use gradwire_core::*;
+#[cfg(feature = "io")]
+pub use gradwire_io as io;
 #[cfg(feature = "nng")]
 pub use gradwire_nng as nng;
 #[cfg(feature = "shm")]

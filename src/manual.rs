@@ -29,6 +29,7 @@ pages! {
     groups = "docs/groups.md",
     launching = "docs/launching.md",
     layers = "docs/layers.md",
+    networks = "docs/networks.md",
     observing = "docs/observing.md",
     performance = "docs/performance.md",
     pipelines = "docs/pipelines.md",

@@ -293,6 +293,28 @@ fn status_needs_the_key_and_reports_a_dead_member() {
     assert!(text.contains("rank 1 b\n  no answer: "), "{text}");
 }
 
+#[cfg(feature = "tls")]
+#[test]
+fn status_visits_a_group_that_uses_tls() {
+    let folder = |name| format!("{}/backend-tcp/tests/certs/{name}", env!("CARGO_MANIFEST_DIR"));
+    let (tls, meeting) =
+        (gradwire::tcp::Tls::from_dir(folder("group")).unwrap(), LocalMeeting::new());
+    let builder = gradwire::worker("a").key(Key::new("secret")).transport(tls);
+    let _worker = block_on(builder.join(Group::fixed(meeting.clone(), 0, 1).named("job"))).unwrap();
+    let (own, stranger) = (folder("group"), folder("stranger"));
+    let trials: [(&[&str], _, _); 5] = [
+        (&["--tls", &own], 0, "rank 0 a"),
+        (&["--tls", &own, "--tls-name=gradwire.test"], 0, "rank 0 a"),
+        (&["--tls", &own, "--tls-name=another.test"], 1, "certificate"),
+        (&["--tls", &stranger], 1, "certificate"),
+        (&[], 1, "`--tls`"),
+    ];
+    for (options, expected_code, expected) in trials {
+        let (code, text) = status(&meeting.address().unwrap().to_string(), "secret\n", options);
+        assert!(code == Some(expected_code) && text.contains(expected), "{options:?}: {text}");
+    }
+}
+
 fn at_home<'a>(command: &'a mut Command, home: &Path) -> &'a mut Command {
     command.env("HOME", home).env_remove("XDG_CONFIG_HOME")
 }

@@ -5,6 +5,8 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use nng::options::{Options, RecvFd};
+// It links the C library.
+use nng_sys as _;
 
 use crate::socket::to_io;
 

@@ -5,7 +5,7 @@
 //! outlives its peer (T7).
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -93,6 +93,25 @@ fn bytes_that_are_not_the_protocol_close_their_connection() {
     let ended = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
     assert!(matches!(ended, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ended:?}");
     bench.pair(&mut *listener);
+}
+
+/// NNG's greeting then fails with `EPIPE`, which before its version 1.6 passed for the listener's own close.
+#[test]
+fn connections_that_are_reset_as_they_are_accepted_do_not_stop_a_listener() {
+    let bench = workbench();
+    let (mut listener, address) = bench.listen_at_a_port();
+    let [mut dialled, mut accepted] = bench.pair(&mut *listener);
+    for _ in 0..3 {
+        for _ in 0..10 {
+            let stranger = socket2::Socket::from(TcpStream::connect(address).unwrap());
+            stranger.set_linger(Some(Duration::ZERO)).unwrap();
+            // NNG may have been quicker, and have hung up.
+            _ = stranger.shutdown(Shutdown::Write);
+        }
+        bench.pair(&mut *listener);
+    }
+    bench.send(&mut *dialled, b"still").unwrap();
+    assert_eq!(bench.receive(&mut *accepted).unwrap(), b"still");
 }
 
 #[test]

@@ -22,6 +22,7 @@
 
 mod cases;
 mod compile_fail;
+mod digest;
 mod harness;
 mod runner;
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! descriptors and memory of its process.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,14 +14,12 @@ use gradwire_core::block_on;
 use libtest_mimic::{Arguments, Completion, Trial};
 use parking_lot::Mutex;
 
+use crate::digest::digest;
 use crate::harness::{self, Orders, Outcome, Process, within};
 use crate::{Subject, cases, compile_fail};
 
 /// How long past its time limit a case has to say what it was waiting for.
 const GRACE: Duration = Duration::from_secs(10);
-
-/// How much of a failed case's output is shown.
-const LAST_LINES: usize = 80;
 
 /// Runs the suite on `subjects`. Call it first thing in the `main` of a test with `harness = false`.
 ///
@@ -40,7 +39,10 @@ pub fn run(subjects: impl IntoIterator<Item = Subject>) -> ExitCode {
         let (name, rows) = (job.name.clone(), job.rows.join(" "));
         let trial = move || match job.skipped {
             Some(reason) => Ok(Completion::ignored_with(reason)),
-            None => job.run(capture).map(|()| Completion::Completed).map_err(Into::into),
+            None => match job.run(capture) {
+                Ok(()) => Ok(Completion::Completed),
+                Err(failed) => Err(failed.keep_output().into()),
+            },
         };
         Trial::ignorable_test(name, trial).with_kind(rows)
     });
@@ -80,7 +82,7 @@ pub fn verdicts(
         for _ in 0..threads() {
             scope.spawn(|| {
                 while let Some(job) = next() {
-                    let failure = job.run(true).err();
+                    let failure = job.run(true).err().map(|failed| failed.summary);
                     verdicts.lock().push(Verdict { name: job.name, rows: job.rows, failure });
                 }
             });
@@ -103,6 +105,7 @@ struct Job {
     subject: String,
     case: String,
     full: bool,
+    death_timeout: Option<Duration>,
     skipped: Option<&'static str>,
     /// What the cases have measured, shared by all jobs.
     reports: Arc<Mutex<Vec<String>>>,
@@ -134,6 +137,7 @@ fn jobs(subjects: impl IntoIterator<Item = Subject>, full: bool) -> Vec<Job> {
                 subject: subject.name(),
                 case: case.name.clone(),
                 full,
+                death_timeout: subject.death_timeout,
                 skipped,
                 reports: reports.clone(),
             });
@@ -142,15 +146,40 @@ fn jobs(subjects: impl IntoIterator<Item = Subject>, full: bool) -> Vec<Job> {
     jobs
 }
 
+struct Failed {
+    summary: String,
+    output: Vec<u8>,
+}
+
+impl Failed {
+    /// Gives the summary, which says where the whole output has been saved.
+    fn keep_output(self) -> String {
+        let save = || -> Outcome<_> {
+            let mut file =
+                tempfile::Builder::new().prefix("gradwire-").suffix(".log").tempfile()?;
+            file.write_all(&self.output)?;
+            Ok(file.keep()?.1)
+        };
+        match save() {
+            Ok(path) => format!("{}\nall of its output is in {}", self.summary, path.display()),
+            Err(_) => self.summary,
+        }
+    }
+}
+
 impl Job {
-    fn run(&self, capture: bool) -> Result<(), String> {
+    fn run(&self, capture: bool) -> Result<(), Failed> {
         let dir = tempfile::Builder::new().prefix("gradwire").tempdir();
-        let dir = dir.map_err(|error| format!("cannot make a scratch directory: {error}"))?;
+        let dir = dir.map_err(|error| Failed {
+            summary: format!("cannot make a scratch directory: {error}"),
+            output: Vec::new(),
+        })?;
         let orders = Orders {
             subject: self.subject.clone(),
             case: self.case.clone(),
             dir: dir.path().to_owned(),
             full: self.full,
+            death_timeout: self.death_timeout,
             seat: None,
         };
         let outcome = self.supervise(&orders, capture);
@@ -160,10 +189,8 @@ impl Job {
         }
         outcome.map_err(|error| {
             let output = read("output");
-            let output = String::from_utf8_lossy(&output);
-            let lines = Vec::from_iter(output.lines());
-            let last = lines[lines.len().saturating_sub(LAST_LINES)..].join("\n");
-            format!("{last}\n[{}] {error}", self.rows.join(" "))
+            let shown = digest(&String::from_utf8_lossy(&output));
+            Failed { summary: format!("{shown}[{}] {error}", self.rows.join(" ")), output }
         })
     }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gradwire_core::link::Transport;
 use gradwire_core::{Address, Endpoint, Error, ErrorKind, Result, RpcAgent, Runtime};
@@ -17,7 +18,9 @@ pub struct Subject {
     backend: String,
     pub(crate) carrier: Carrier,
     runtime: Option<(String, RuntimeFactory)>,
-    place: Place,
+    pub(crate) place: Place,
+    /// Set if no kernel speaks for a process that has died.
+    pub(crate) death_timeout: Option<Duration>,
 }
 
 #[derive(Clone)]
@@ -30,13 +33,15 @@ pub(crate) enum Carrier {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Place {
-    /// Any free port of the loopback interface.
+    /// Any free TCP port of the loopback interface.
     #[default]
     Port,
     /// A path in a scratch directory.
     Path,
     /// A name that nothing else on this machine has.
     Name,
+    /// Any free UDP port of the loopback interface.
+    UdpPort,
 }
 
 impl Subject {
@@ -57,7 +62,13 @@ impl Subject {
     }
 
     fn new(name: &str, carrier: Carrier) -> Self {
-        Self { backend: name.to_owned(), carrier, runtime: None, place: Place::default() }
+        Self {
+            backend: name.to_owned(),
+            carrier,
+            runtime: None,
+            place: Place::default(),
+            death_timeout: None,
+        }
     }
 
     /// Runs the workers on a runtime called `name`. Each process calls `make` once.
@@ -71,10 +82,22 @@ impl Subject {
         self
     }
 
-    /// Says what kind of address the backend listens at. The default is a port.
+    /// Says what kind of address the backend listens at. The default is a TCP port.
     #[must_use]
     pub fn meeting_at(mut self, place: Place) -> Self {
         self.place = place;
+        self
+    }
+
+    /// Says that no kernel speaks for a listener or a process that is gone, as over UDP, so that the
+    /// backend finds out by a `timeout` of its own.
+    ///
+    /// A dead process's connections then get that much longer to end (T7), and connecting to nobody may
+    /// fail in any way or not end at all (T8). Workers find such deaths by their silence limit, which
+    /// the suite shortens.
+    #[must_use]
+    pub fn noticing_deaths_within(mut self, timeout: Duration) -> Self {
+        self.death_timeout = Some(timeout);
         self
     }
 
@@ -85,7 +108,7 @@ impl Subject {
     }
 
     pub(crate) fn has_ports(&self) -> bool {
-        self.place == Place::Port
+        matches!(self.place, Place::Port | Place::UdpPort)
     }
 
     pub(crate) fn start_runtime(&self) -> Result<Arc<dyn Runtime>> {
@@ -100,7 +123,7 @@ impl Subject {
     /// A place to listen that differs for each `label` and each scratch directory.
     pub(crate) fn endpoint(&self, dir: &Path, label: &str) -> Endpoint {
         match self.place {
-            Place::Port => Endpoint::Ip((Ipv4Addr::LOCALHOST, 0).into()),
+            Place::Port | Place::UdpPort => Endpoint::Ip((Ipv4Addr::LOCALHOST, 0).into()),
             Place::Path => Endpoint::Local(dir.join(format!("{label}.sock")).display().to_string()),
             Place::Name => Endpoint::Local(format!(
                 "{}-{label}",

@@ -14,4 +14,5 @@ GRADWIRE_KEY=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export GRADWIRE_KEY
 export RAYON_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
 
-exec srun --label --kill-on-bad-exit --cpus-per-task="$RAYON_NUM_THREADS" "$@"
+# Cyclic, so that rank 0 is on the first host whatever the topology.
+exec srun --label --kill-on-bad-exit --distribution=cyclic --cpus-per-task="$RAYON_NUM_THREADS" "$@"

@@ -3,13 +3,15 @@
 use std::env;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::{FAILURE, Result, SUCCESS};
+use crate::link::Transport;
 use crate::{
-    Address, Destination, ErrorKind, Group, Key, RuntimeKind, Snapshot, Worker, WorkerInfo,
+    Address, Destination, Error, ErrorKind, Group, Key, RuntimeKind, Snapshot, Worker, WorkerInfo,
 };
 
 /// How many of a member's oldest calls the text lists.
@@ -22,6 +24,12 @@ pub(super) struct Options {
     /// The group's name, if it has one.
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
+    /// For a group that uses TLS, the folder with `ca.crt`, `tls.crt` and `tls.key`.
+    #[arg(long, value_name = "DIR")]
+    tls: Option<PathBuf>,
+    /// The name that its members' certificates are made out to, if not their IP addresses.
+    #[arg(long, value_name = "NAME", requires = "tls")]
+    tls_name: Option<String>,
     /// Prints JSON, with up to 1,000 calls for each member and its traffic by peer and function.
     #[arg(long)]
     json: bool,
@@ -66,11 +74,14 @@ async fn join(options: &Options) -> crate::Result<Worker> {
     let others = [RuntimeKind::Smol, RuntimeKind::AsyncStd];
     let runtime = (RuntimeKind::Tokio.start())
         .or_else(|error| others.into_iter().find_map(|kind| kind.start().ok()).ok_or(error))?;
-    let visitor = || crate::worker("status").runtime(runtime.clone());
+    let tls = tls(options)?;
+    let visitor = || crate::worker("status").runtime(runtime.clone()).transports(tls.clone());
     // At a Python program's `MASTER_PORT` there is torch's store, which knows where the group is.
     let published = match options.address.scheme() {
-        None | Some("tcp") => Group::published_by_python(&runtime, &options.address).await,
-        Some(_) => None,
+        None | Some("tcp") if tls.is_none() => {
+            Group::published_by_python(&runtime, &options.address).await
+        }
+        _ => None,
     };
     let address = published.as_ref().unwrap_or(&options.address);
     let group = || {
@@ -88,6 +99,24 @@ async fn join(options: &Options) -> crate::Result<Worker> {
         let (refusal, file) = (refusal.message(), file.display());
         error.context(format_args!("\nwith no key: {refusal}\nwith the key in {file}"))
     })
+}
+
+fn tls(options: &Options) -> crate::Result<Option<Arc<dyn Transport>>> {
+    let invalid = |message| Err(Error::new(ErrorKind::Invalid, message));
+    match &options.tls {
+        None if options.address.scheme() == Some("tls") => {
+            invalid("`tls://` needs certificates: give their folder with `--tls`")
+        }
+        None => Ok(None),
+        #[cfg(feature = "tls")]
+        Some(folder) => {
+            let tls = crate::tcp::Tls::from_dir(folder)?;
+            let tls = options.tls_name.iter().try_fold(tls, |tls, name| tls.peer_name(name))?;
+            Ok(Some(Arc::new(tls)))
+        }
+        #[cfg(not(feature = "tls"))]
+        Some(_) => invalid("tls was not compiled in: install the command with the feature `tls`"),
+    }
 }
 
 /// Names of counts and functions are a peer's text, so they are escaped.

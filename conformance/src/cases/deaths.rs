@@ -50,7 +50,8 @@ fn configure(rig: &Rig, probe: &Probe, seat: &Seat, builder: Builder) -> Builder
         thread::sleep(long);
         Ok(())
     };
-    let limit = if seat.part.contains("watchful") { silence_limit(rig) } else { AMPLE };
+    let usual = rig.silence_for_deaths().unwrap_or(AMPLE);
+    let limit = if seat.part.contains("watchful") { silence_limit(rig) } else { usual };
     (probe.serve(builder).timeout(None).silence_limit(limit))
         .serve(COMPUTE, move |_, ()| async move { compute() })
         .serve_blocking(COMPUTE_BLOCKING, move |_, ()| compute())

@@ -23,7 +23,9 @@ mod limits;
 #[cfg(feature = "candle")]
 mod models;
 mod nested;
+mod networks;
 mod open_groups;
+mod panics;
 mod passing;
 mod probe;
 mod references;
@@ -48,9 +50,11 @@ pub(crate) fn all() -> Vec<Case> {
     let modules = [
         deaths::cases(),
         elastic::cases(),
+        networks::cases(),
         late_claims::cases(),
         replicas::cases(),
         faults::cases(),
+        panics::cases(),
         foreign::cases(),
         leaving::cases(),
         flow::cases(),

@@ -32,11 +32,11 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// The subject's transport under another scheme, with the places that it goes to under a case's control.
-struct Steered<L, C> {
-    scheme: &'static str,
-    inner: Arc<dyn Transport>,
-    listen: L,
-    connect: C,
+pub(super) struct Steered<L, C> {
+    pub(super) scheme: &'static str,
+    pub(super) inner: Arc<dyn Transport>,
+    pub(super) listen: L,
+    pub(super) connect: C,
 }
 
 #[async_trait]

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::{IoSlice, Write};
-use std::net::TcpStream;
+use std::net::{TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 
 use futures_util::future::{join, join_all as all_outcomes};
@@ -10,6 +10,7 @@ use gradwire_core::link::{Connection, FrameHeader};
 use gradwire_core::{Address, Builder, Endpoint, ErrorKind, Group, Key, Limits};
 
 use super::probe::*;
+use crate::Place;
 use crate::harness::{
     Case, Fault, Frames, Outcome, Rig, Seat, case, eventually, fails_with, family,
 };
@@ -95,6 +96,10 @@ async fn garbage_is_turned_away(rig: &Rig) -> Outcome {
         caller.turned_away().await;
         // Below the transport too, where a library may have a protocol of its own. It may hang up early.
         let _ = match port.resolve(&*rig.runtime()).await? {
+            Endpoint::Ip(address) if rig.place() == Place::UdpPort => {
+                let socket = UdpSocket::bind((address.ip(), 0))?;
+                socket.send_to(&garbage[..garbage.len().min(1200)], address).map(drop)
+            }
             Endpoint::Ip(address) => TcpStream::connect(address)?.write_all(&garbage[..100]),
             Endpoint::Local(path) if path.starts_with('/') => {
                 UnixStream::connect(path)?.write_all(&garbage[..100])

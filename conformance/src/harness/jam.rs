@@ -5,10 +5,35 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use gradwire_core::{BoxFuture, Readiness, Runtime};
 use parking_lot::Mutex;
+
+use super::{Counter, DropGuard};
+
+/// Really blocks every thread of `runtime` until the guard is dropped, which stops whatever reaches
+/// that runtime behind a [`Jam`]'s back.
+pub(crate) fn occupy_all_threads(runtime: &dyn Runtime) -> DropGuard {
+    let (started, released) = (Counter::new(), Counter::new());
+    for _ in 0..64.max(4 * thread::available_parallelism().map_or(1, usize::from)) {
+        let (started, released) = (started.clone(), released.clone());
+        runtime.spawn(Box::pin(async move {
+            started.add();
+            while released.get() == 0 {
+                thread::sleep(Duration::from_millis(5));
+            }
+        }));
+    }
+    // Nothing says how many threads there are. One that comes late only makes the case more lenient.
+    let mut seen = 0;
+    while seen == 0 || seen < started.get() {
+        seen = started.get();
+        thread::sleep(Duration::from_millis(50));
+    }
+    released.on_drop()
+}
 
 /// While it is `Some`, no task runs and no event is delivered. It keeps the wakers for afterwards.
 #[derive(Clone, Default)]
@@ -28,7 +53,7 @@ impl Jam {
         *self.held.lock() = Some(Vec::new());
         let earlier = std::mem::take(&mut *self.polling.lock());
         while Arc::strong_count(&earlier) > 1 {
-            std::thread::yield_now();
+            thread::yield_now();
         }
     }
 

@@ -17,7 +17,7 @@ mod waiting;
 pub(crate) use case::{Case, Outcome, case, family};
 pub(crate) use faults::{Fault, Frames};
 pub(crate) use firewall::{Firewall, Policy};
-pub(crate) use jam::Jam;
+pub(crate) use jam::{Jam, occupy_all_threads};
 pub(crate) use perform::perform;
 pub(crate) use process::{Orders, Process};
 pub(crate) use rig::{REPORTS, Rig};

@@ -1,7 +1,7 @@
 //! Runs a case in the process that was started for it, and checks what it leaves behind.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use futures_util::future::join_all;
@@ -32,11 +32,23 @@ pub(crate) fn perform(subject: Subject, case: &Case, orders: Orders) -> ! {
     process::exit(outcome.is_err().into())
 }
 
-/// Ends the process at its time limit, saying what its workers were doing.
+/// Ends the process at its time limit, or when one that it has started fails, since it might wait for that
+/// one until then. It says what its workers were doing.
 fn watch(rig: Weak<Rig>, limit: Duration) {
+    let start = Instant::now();
     thread::spawn(move || {
-        thread::sleep(limit);
-        eprintln!("the time limit of {limit:?} has passed");
+        let cause = loop {
+            thread::sleep(Duration::from_millis(100));
+            let processes = rig.upgrade().map(|rig| rig.processes.lock().clone());
+            match processes.iter().flatten().find_map(Process::failure) {
+                Some(failure) => break format!("a process of the case has died: {failure}"),
+                None if start.elapsed() >= limit => {
+                    break format!("the time limit of {limit:?} has passed");
+                }
+                None => {}
+            }
+        };
+        eprintln!("{cause}");
         rig.upgrade().inspect(|rig| describe_workers(rig));
         process::exit(1);
     });

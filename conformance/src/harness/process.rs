@@ -31,6 +31,8 @@ pub(crate) struct Orders {
     pub(crate) case: String,
     pub(crate) dir: PathBuf,
     pub(crate) full: bool,
+    /// What the subject has declared.
+    pub(crate) death_timeout: Option<Duration>,
     /// Set in a process that a case has started.
     pub(crate) seat: Option<Seat>,
 }
@@ -39,6 +41,7 @@ impl Orders {
     /// Long enough for a heavily loaded machine: only a hang reaches it.
     pub(crate) fn time_limit(&self) -> Duration {
         Duration::from_secs(if self.full { 600 } else { 60 })
+            .saturating_add(self.death_timeout.unwrap_or_default())
     }
 
     pub(crate) fn of_this_process() -> Option<Self> {
@@ -208,6 +211,12 @@ impl Process {
     pub(super) fn tell_to_finish(&self, all_there: bool) {
         // If it has ended already, its status says how.
         let _ = self.0.line.write(&Note::Finish(all_there));
+    }
+
+    /// How it has ended, if that was in failure and not by the case's doing.
+    pub(super) fn failure(&self) -> Option<String> {
+        let status = self.0.child.try_lock()?.try_wait().ok()??;
+        (!status.success() && !self.was_harmed()).then(|| format!("{}: {status}", self.0.name))
     }
 
     /// Whether the case has killed or frozen it.

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gradwire_core::link::{LinkAgent, Transport};
 use gradwire_core::trace::Recorder;
@@ -21,7 +23,7 @@ use super::process::Line;
 use super::seat::Noticeboard;
 use super::tap::Tap;
 use super::{Case, Counter, Orders, Outcome, Process, Seat};
-use crate::subject::{Carrier, Subject};
+use crate::subject::{Carrier, Place, Subject};
 
 /// The file in the scratch directory that holds what a case has measured.
 pub(crate) const REPORTS: &str = "reports";
@@ -117,6 +119,7 @@ impl Rig {
     /// A worker on the subject's runtime and backend, yet to be started.
     pub(crate) fn builder(&self, name: &str) -> Builder {
         let builder = Builder::new(name).runtime(self.runtime());
+        let builder = self.silence_for_deaths().into_iter().fold(builder, Builder::silence_limit);
         let with_faults = |transport: Arc<dyn Transport>| match &self.faults {
             Some(faults) => Arc::new(faults.wrap(name, transport)),
             None => transport,
@@ -130,6 +133,19 @@ impl Rig {
             (Carrier::Agent(make), None) => builder.boxed_agent(make()),
             (Carrier::Agent(make), Some(tap)) => builder.agent(tap.wrap(make())),
         }
+    }
+
+    /// The silence limit for a subject whose workers find a death in no other way.
+    pub(crate) fn silence_for_deaths(&self) -> Option<Duration> {
+        self.death_timeout().map(|_| Duration::from_secs(self.size(3, 10)))
+    }
+
+    pub(crate) fn death_timeout(&self) -> Option<Duration> {
+        self.subject.death_timeout
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.subject.place
     }
 
     /// Runs the case's [process body](Case::with_process) in a new process. Call it from the case's own thread.
@@ -178,16 +194,28 @@ impl Rig {
 
     /// An address that is known before anyone listens there, and that nothing else will be given.
     pub(crate) fn reserved_address(&self) -> Outcome<Address> {
+        Ok(self.subject.address(&self.reserved_endpoint()?))
+    }
+
+    pub(crate) fn reserved_endpoint(&self) -> Outcome<Endpoint> {
         let mut endpoint = self.endpoint();
         if let Endpoint::Ip(address) = &mut endpoint {
-            // It does not listen, so a backend that also reuses addresses can.
             let socket = Socket::new(Domain::for_address(*address), Type::STREAM, None)?;
-            socket.set_reuse_address(true)?;
-            socket.bind(&(*address).into())?;
+            if self.place() == Place::UdpPort {
+                // A UDP port cannot be both held and used. So it is one that the kernel does not give
+                // out, and holding the TCP port of that number keeps other cases off it.
+                let port = |_| SocketAddr::new(address.ip(), fastrand::u16(10_000..20_000));
+                let held = (0..1000).map(port).find(|it| socket.bind(&(*it).into()).is_ok());
+                held.ok_or("no port is free")?;
+            } else {
+                // It does not listen, so a backend that also reuses addresses can.
+                socket.set_reuse_address(true)?;
+                socket.bind(&(*address).into())?;
+            }
             *address = socket.local_addr()?.as_socket().ok_or("the socket has no port")?;
             self.reserved_ports.lock().push(socket);
         }
-        Ok(self.subject.address(&endpoint))
+        Ok(endpoint)
     }
 
     fn label(&self) -> String {

@@ -7,7 +7,7 @@ use gradwire_core::link::MAX_SEND_BYTES;
 use gradwire_core::{Address, block_on};
 
 use super::ends::{A_WHILE, End, Port, compare, dial, each_way, noise, together};
-use super::{T7, cases};
+use super::{T7, advice, cases};
 use crate::harness::{Case, Outcome, Rig, Seat};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -87,7 +87,7 @@ fn expect_sending_to_fail(End { connection, poller }: &mut End) -> Outcome {
 }
 
 fn a_connection_is_not_made_again(rig: &Rig) -> Outcome {
-    let mut port = Port::open(rig)?;
+    let mut port = Port::open_reserved(rig)?;
     let endpoint = port.listener.endpoint();
     let [mut cut_off, accepted] = port.connect(rig)?;
     let [mut orphan, last] = port.connect(rig)?;
@@ -110,10 +110,12 @@ fn a_death_ends_connections(rig: &Rig) -> Outcome {
     block_on(process.receive::<()>())?;
 
     dialled.fill(MAX_SEND_BYTES, usize::MAX)?;
+    for end in [&mut accepted, &mut dialled] {
+        end.poller.patience += rig.death_timeout().unwrap_or_default();
+    }
     process.kill();
-    expect_sending_to_fail(&mut dialled)?;
-    accepted.expect_end()?;
-    dialled.expect_end()
+    let ended = expect_sending_to_fail(&mut dialled).and_then(|()| accepted.expect_end());
+    ended.and_then(|()| dialled.expect_end()).map_err(|how| format!("{how}{}", advice(rig)).into())
 }
 
 /// Dials its parent, is dialled in turn, and reads nothing.

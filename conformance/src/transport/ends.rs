@@ -13,6 +13,7 @@ use gradwire_core::link::{Connection, Listener, MAX_SEND_BYTES};
 use gradwire_core::{Endpoint, Runtime};
 
 use super::ensure;
+use crate::Place;
 use crate::harness::{Outcome, Rig};
 
 /// How long one operation that is bound to end may take.
@@ -38,6 +39,7 @@ pub(super) enum Polling {
 /// A waker, and a way to wait for it.
 pub(super) struct Poller {
     pub(super) polling: Polling,
+    pub(super) patience: Duration,
     waker: Waker,
     woken: Receiver<()>,
 }
@@ -53,7 +55,7 @@ impl Wake for Bell {
 impl Poller {
     pub(super) fn new(polling: Polling) -> Self {
         let (bell, woken) = mpsc::sync_channel(1);
-        Self { polling, waker: Arc::new(Bell(bell)).into(), woken }
+        Self { polling, patience: PATIENCE, waker: Arc::new(Bell(bell)).into(), woken }
     }
 
     /// Polls until `poll` is ready, or for `limit`.
@@ -82,10 +84,12 @@ impl Poller {
         what: &str,
         mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Outcome<T> {
-        self.within(PATIENCE, &mut poll).ok_or_else(|| {
+        self.within(self.patience, &mut poll).ok_or_else(|| {
             match poll(&mut Context::from_waker(&self.waker)) {
                 Poll::Ready(_) => format!("{what} could go on, but was never woken").into(),
-                Poll::Pending => format!("{what} was still pending after {PATIENCE:?}").into(),
+                Poll::Pending => {
+                    format!("{what} was still pending after {:?}", self.patience).into()
+                }
             }
         })
     }
@@ -106,6 +110,14 @@ pub(super) struct Port {
 impl Port {
     pub(super) fn open(rig: &Rig) -> Outcome<Self> {
         Self::open_at(rig, rig.runtime(), &rig.endpoint())
+    }
+
+    /// At an endpoint that nothing else is given while it is free.
+    pub(super) fn open_reserved(rig: &Rig) -> Outcome<Self> {
+        // Elsewhere what is left of a connection sees to that, and no address need be reused.
+        let at =
+            if rig.place() == Place::UdpPort { rig.reserved_endpoint()? } else { rig.endpoint() };
+        Self::open_at(rig, rig.runtime(), &at)
     }
 
     pub(super) fn open_at(rig: &Rig, runtime: Arc<dyn Runtime>, at: &Endpoint) -> Outcome<Self> {

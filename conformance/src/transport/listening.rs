@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use gradwire_core::Endpoint;
 
 use super::ends::{A_WHILE, End, Poller, Polling, Port, dial, each_way, together};
-use super::{cases, ensure};
+use super::{advice, cases, ensure};
 use crate::harness::{Case, Outcome, Rig};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -84,14 +84,23 @@ fn abandoned_attempts_keep_nobody_out(rig: &Rig) -> Outcome {
 }
 
 fn connecting_to_nobody_is_refused(rig: &Rig) -> Outcome {
-    let mut port = Port::open(rig)?;
+    let mut port = Port::open_reserved(rig)?;
     let endpoint = port.listener.endpoint();
     // It keeps the kernel from giving the port to another program meanwhile.
     let _connection = port.connect(rig)?;
     drop(port);
-    let Err(error) = dial(rig, &endpoint)? else { return Err("`connect` succeeded".into()) };
+    if rig.death_timeout().is_some() {
+        let (transport, runtime) = (rig.transport()?, rig.runtime());
+        let mut attempt = transport.connect(&runtime, &endpoint);
+        let poller = Poller::new(Polling::Forgiving);
+        let outcome = poller.within(20 * A_WHILE, |cx| attempt.as_mut().poll(cx));
+        return ensure(!matches!(outcome, Some(Ok(_))), || "`connect` succeeded".into());
+    }
+    let attempt = dial(rig, &endpoint).map_err(|how| format!("{how}{}", advice(rig)))?;
+    let Err(error) = attempt else { return Err("`connect` succeeded".into()) };
     let kind = error.kind();
-    ensure(matches!(kind, ConnectionRefused | NotFound), || format!("got {kind:?}: {error}"))
+    let is_refused = matches!(kind, ConnectionRefused | NotFound);
+    ensure(is_refused, || format!("got {kind:?}: {error}{}", advice(rig)))
 }
 
 fn an_endpoint_is_not_shared(rig: &Rig) -> Outcome {
@@ -103,7 +112,7 @@ fn an_endpoint_is_not_shared(rig: &Rig) -> Outcome {
 }
 
 fn an_endpoint_is_free_at_once(rig: &Rig) -> Outcome {
-    let mut port = Port::open(rig)?;
+    let mut port = Port::open_reserved(rig)?;
     let endpoint = port.listener.endpoint();
     for _ in 0..rig.size(10, 200) {
         let [mut dialled, mut accepted] = port.connect(rig)?;

@@ -9,6 +9,11 @@ mod listening;
 mod waking;
 mod workbench;
 
+use std::any::Any;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use gradwire_core::Failure;
 pub use workbench::Workbench;
 
 use crate::harness::{Case, Outcome, Rig, family};
@@ -30,11 +35,35 @@ const T9: Rule = Rule(&["T9"], "each method tries before it waits, and wakes its
 impl Rule {
     /// A case whose failure states this rule.
     fn case(self, name: &str, body: impl Fn(&Rig) -> Outcome + Clone + 'static) -> Case {
-        let Self(rows @ [id], text) = self;
-        let judged = async move |rig: &Rig| {
-            body(rig).map_err(|how| format!("rule {id} is broken ({text}): {how}").into())
+        let judged = async move |rig: &Rig| match catch_unwind(AssertUnwindSafe(|| body(rig))) {
+            Ok(outcome) => outcome.map_err(|how| self.broken(how)),
+            Err(panic) if is_for_want_of_tokio(&*panic) => Err(T9.broken(format_args!(
+                "the transport needs tokio's context, but is called from any thread. {OWN_REACTOR}"
+            ))),
+            Err(panic) => resume_unwind(panic),
         };
-        Case::new(name, rows, judged).needs_transport()
+        Case::new(name, self.0, judged).needs_transport()
+    }
+
+    fn broken(self, how: impl Display) -> Failure {
+        let Self([id], text) = self;
+        format!("rule {id} is broken ({text}): {how}").into()
+    }
+}
+
+const OWN_REACTOR: &str = "Wait through the `Runtime` that `listen` and `connect` are given, or have a \
+                           reactor on a thread of its own, as `gradwire_io::TokioTransport` does.";
+
+fn is_for_want_of_tokio(panic: &(dyn Any + Send)) -> bool {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or(panic.downcast_ref::<&str>().copied()).is_some_and(|text| text.contains("Tokio"))
+}
+
+/// What to add to a failure that may only mean that the subject has left something undeclared.
+fn advice(rig: &Rig) -> &'static str {
+    match rig.death_timeout() {
+        Some(_) => "",
+        None => ". If only a timeout can tell, say so with `Subject::noticing_deaths_within`",
     }
 }
 

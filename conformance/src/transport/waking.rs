@@ -7,8 +7,8 @@ use gradwire_core::link::MAX_SEND_BYTES;
 
 use super::delivery::exchange;
 use super::ends::{A_WHILE, End, Polling, Port, each_way, noise, together};
-use super::{cases, ensure};
-use crate::harness::{Case, Jam, Outcome, Rig};
+use super::{OWN_REACTOR, cases, ensure};
+use crate::harness::{Case, Jam, Outcome, Rig, occupy_all_threads};
 
 pub(super) fn cases() -> Vec<Case> {
     cases![
@@ -60,16 +60,29 @@ fn polling_works_while_the_runtime_is_busy(rig: &Rig) -> Outcome {
     let jam = Jam::default();
     let runtime = jam.wrap(rig.runtime());
     let mut port = Port::open_at(rig, runtime, &rig.endpoint())?;
-    let [mut one, mut other] = port.connect(rig)?.map(|end| end.polled(Polling::Busy));
-    let [dropped, mut bereft] = port.connect(rig)?.map(|end| end.polled(Polling::Busy));
+    let connect = |port: &mut Port| -> Outcome<_> {
+        Ok(port.connect(rig)?.map(|end| end.polled(Polling::Busy)))
+    };
+    let ([mut one, mut other], [dropped, mut bereft]) = (connect(&mut port)?, connect(&mut port)?);
     jam.begin();
+    let _busy = occupy_all_threads(&*rig.runtime());
 
-    let bulk = noise(12 * MAX_SEND_BYTES);
-    one.pass(&mut other, &bulk)?;
-    other.pass(&mut one, &bulk)?;
-    drop(dropped);
-    bereft.expect_end()?;
-
+    let steps = || {
+        let bulk = noise(12 * MAX_SEND_BYTES);
+        one.pass(&mut other, &bulk)?;
+        other.pass(&mut one, &bulk)?;
+        drop(dropped);
+        bereft.expect_end()?;
+        let [mut dialled, mut accepted] = connect(&mut port)?;
+        dialled.pass(&mut accepted, b"a busy worker must still make and take connections")
+    };
+    let outcome = steps();
     jam.end();
-    Ok(())
+    Ok(outcome.map_err(|how| {
+        format!(
+            "while every thread of the runtime was busy, {how}. So the transport depends on that \
+             runtime's tasks or on its reactor, and a worker that computes would be taken for dead. \
+             {OWN_REACTOR}"
+        )
+    })?)
 }

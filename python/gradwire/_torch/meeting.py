@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import fcntl
+import ipaddress
 import logging
 import os
 import socket
@@ -183,6 +184,9 @@ def _own_address(store: Any) -> str:
     family, _, _, _, address = min(
         socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)
     )
+    if ipaddress.ip_address(address[0]).is_loopback and ":" not in store.host:
+        # If it is this machine's name, the core makes it work for the other machines too.
+        return str(store.host)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # It only consults the routing table.
         own: str = probe.getsockname()[0]

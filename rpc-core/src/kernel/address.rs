@@ -1,8 +1,8 @@
 //! Where a worker listens, as people write it.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,28 @@ pub enum Endpoint {
     Local(String),
 }
 
+impl Endpoint {
+    /// Its IP address and port, for a transport that can use nothing else.
+    pub fn socket_addr(&self) -> io::Result<SocketAddr> {
+        match self {
+            Self::Ip(address) => Ok(*address),
+            Self::Local(_) => Err(unsuitable("a host and a port")),
+        }
+    }
+
+    /// Its path or name, for a transport that can use nothing else.
+    pub fn local(&self) -> io::Result<&str> {
+        match self {
+            Self::Local(name) => Ok(name),
+            Self::Ip(_) => Err(unsuitable("a path or a name")),
+        }
+    }
+}
+
+fn unsuitable(needed: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, format!("the transport needs {needed}"))
+}
+
 impl Address {
     /// The address of `endpoint` on the transport whose scheme is `scheme`.
     pub fn new(scheme: &str, endpoint: &Endpoint) -> Self {
@@ -76,6 +98,15 @@ impl Address {
     pub fn on_host(mut self, other: &str) -> Self {
         if let Place::Network { host, .. } = &mut self.place {
             other.trim_matches(['[', ']']).clone_into(host);
+        }
+        self
+    }
+
+    /// Another port on the same host. A path or a name on this machine stays as it is.
+    #[must_use]
+    pub fn on_port(mut self, other: u16) -> Self {
+        if let Place::Network { port, .. } = &mut self.place {
+            *port = other;
         }
         self
     }

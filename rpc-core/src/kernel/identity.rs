@@ -101,11 +101,14 @@ pub struct Contact {
     pub worker: WorkerInfo,
     /// Where it listens: one address for each of its transports.
     pub addresses: Vec<Address>,
+    /// Whether it has said that it listens nowhere.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) only_dials: bool,
 }
 
 impl Contact {
     /// Says that `worker` listens at `addresses`.
     pub fn new(worker: WorkerInfo, addresses: Vec<Address>) -> Self {
-        Self { worker, addresses }
+        Self { worker, addresses, only_dials: false }
     }
 }

@@ -22,8 +22,12 @@ pub struct Key(Arc<[u8]>);
 
 impl Key {
     /// Takes `secret` as the key. It should be long and random.
+    ///
+    /// White space around it and a byte-order mark do not count, so a secret is the same key whether or
+    /// not it has been through a file.
     pub fn new(secret: impl AsRef<[u8]>) -> Self {
-        Self(secret.as_ref().into())
+        let secret = secret.as_ref();
+        Self(secret.strip_prefix("\u{feff}".as_bytes()).unwrap_or(secret).trim_ascii().into())
     }
 
     /// The key that Python workers use: the variable `GRADWIRE_KEY` if that is set, or else the line
@@ -218,6 +222,7 @@ mod tests {
     fn a_copy_is_the_same_key_however_it_was_saved() {
         for text in ["c0ffee", "c0ffee\n", "c0ffee\r\n", "\u{feff}c0ffee\r\n", "\n c0ffee \n\n"] {
             assert_eq!(saved(text.as_bytes(), 0o400).unwrap().expose(), b"c0ffee", "{text:?}");
+            assert_eq!(Key::new(text).expose(), b"c0ffee", "{text:?}");
         }
     }
 

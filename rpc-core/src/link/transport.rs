@@ -39,6 +39,9 @@ pub const MAX_SEND_BYTES: usize = 1 << 20;
 ///   from any thread, even while the runtime is too busy to deliver events. After `Pending`, the
 ///   waker is woken when progress is possible.
 ///
+/// A panic counts as an error, and ends no more than its own connection. For a stream that is `AsyncRead`
+/// and `AsyncWrite`, the crate `gradwire-io` implements this trait.
+///
 /// Write the impl under [`#[async_trait]`](macro@crate::async_trait). A transport that wraps another must
 /// pass on the defaulted methods too, here and in [`Connection`]: the defaults know nothing of the inner one.
 #[async_trait]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::future::try_join;
 
 use super::callback::Callback;
+use super::network::Network;
 use super::node::{Node, NodeConfig, StopOnDrop};
 use super::{WeakWorker, Worker};
 use crate::kernel::address::Address;
@@ -69,8 +70,7 @@ pub struct Builder {
     limits: Limits,
     key: Option<Key>,
     allow_strangers: bool,
-    listen: Vec<Address>,
-    advertise: Option<String>,
+    network: Network,
     blocking_threads: usize,
     check_leaks: bool,
 }
@@ -94,8 +94,7 @@ impl Builder {
             limits: Limits::default(),
             key: None,
             allow_strangers: false,
-            listen: Vec::new(),
-            advertise: None,
+            network: Network::default(),
             blocking_threads: std::thread::available_parallelism().map_or(0, usize::from).max(16),
             check_leaks: false,
         }
@@ -225,16 +224,28 @@ impl Builder {
         self
     }
 
-    /// Listens at `address` with the transport that it names; give one for each. The default is any
-    /// free port on the interface that leads to the meeting point. Rank 0 keeps the meeting point's port.
+    /// Listens at `address` with the transport that it names; give one for each. The default is the variable
+    /// `GRADWIRE_LISTEN`, or else any free port on the interface that leads to the meeting point.
+    ///
+    /// Rank 0 keeps the meeting point's port, unless it [advertises](Self::advertise) one.
     pub fn listen(mut self, address: Address) -> Self {
-        self.listen.push(address);
+        self.network.listen.push(address);
         self
     }
 
-    /// The host at which peers are to look for this worker, if not the one that it listens on.
+    /// Where peers are to look for this worker, if not where it listens: `host`, or `host:port` if a port
+    /// is forwarded to that of its first transport with ports. The default is the variable `GRADWIRE_ADVERTISE`.
     pub fn advertise(mut self, host: impl Into<String>) -> Self {
-        self.advertise = Some(host.into());
+        self.network.advertise = Some(host.into());
+        self
+    }
+
+    /// Says that nobody can connect to this worker, as behind NAT or a firewall. It listens nowhere, and
+    /// dials back when a peer wants to call it. Setting the variable `GRADWIRE_DIAL_ONLY` to 1 does the same.
+    ///
+    /// Calls between two such workers fail. Its death is noticed only after the silence limit.
+    pub fn dial_only(mut self) -> Self {
+        self.network.dial_only = true;
         self
     }
 
@@ -258,6 +269,8 @@ impl Builder {
         WorkerInfo::new(&self.name, group.rank, Incarnation(0))?;
         group.validate()?;
         self.validate()?;
+        self.network.complete(&group)?;
+        let (advertise, advertised_port) = self.network.advertised()?;
         let runtime = match (self.runtime.take(), &self.defaults) {
             (Some(runtime), _) => runtime,
             (None, Some(defaults)) => defaults.runtime()?,
@@ -275,9 +288,11 @@ impl Builder {
             worker: info.clone(),
             group: group.name.clone(),
             runtime: runtime.clone(),
-            listen: self.listen,
+            listen: self.network.listen,
             interface: Ipv4Addr::LOCALHOST.into(),
-            advertise: self.advertise,
+            advertise,
+            advertised_port,
+            dial_only: self.network.dial_only,
             key: self.key,
             allow_strangers: self.allow_strangers,
             limits: self.limits,
@@ -312,9 +327,7 @@ impl Builder {
         let joining = joining::join(&worker.node.group, &group, config, callback);
         let is_founder = match group.membership {
             Membership::Fixed { .. } => joining.await.map(|()| true),
-            Membership::Open | Membership::Visitor => {
-                joining.await.map(|()| group.is_founder.unwrap_or(group.rank == 0))
-            }
+            Membership::Open | Membership::Visitor => joining.await.map(|()| group.is_host()),
             // Any rank may be coming back. The wait begins first, so that it sees the first view.
             Membership::Elastic { .. } => {
                 let first = async { Ok(worker.view().await.is_ok_and(|it| it.number() == 0)) };
@@ -331,10 +344,6 @@ impl Builder {
         self.key = self.key.take().or_else(Key::from_variable);
         self.allow_strangers |=
             std::env::var_os("GRADWIRE_ALLOW_STRANGERS").is_some_and(|value| value == "1");
-        let advertised = self
-            .advertise
-            .as_ref()
-            .map(|host| Address::any_loopback_port().on_host(host).to_string());
         let mistakes = [
             (
                 self.key.as_ref().is_some_and(|key| key.expose().is_empty()),
@@ -346,10 +355,6 @@ impl Builder {
                 "`silence_limit` must be between 10 ms and a year",
             ),
             (self.polling > Duration::from_secs(60), "`polling` must be at most a minute"),
-            (
-                advertised.is_some_and(|address| address.parse::<Address>().is_err()),
-                "`advertise` must be a host, with no port",
-            ),
             (
                 self.agent.is_some() && !self.transports.is_empty(),
                 "give either an `agent` or transports, not both",

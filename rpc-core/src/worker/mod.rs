@@ -4,6 +4,7 @@ mod builder;
 mod callback;
 mod calls;
 mod group;
+mod network;
 mod node;
 mod shutdown;
 mod snapshot;

@@ -50,6 +50,12 @@ enum Trial {
     SlurmRestarts,
     /// Three network namespaces with a key and a Kubernetes Job's variables, and then a cut link.
     Network,
+    /// The same, with one rank behind a firewall.
+    DialOnly,
+    /// The same, with each rank behind a forwarded port.
+    ForwardedPorts,
+    /// The same, where rank 0's name means 127.0.1.1 to itself, or at first a pod that is gone.
+    HostNames,
 }
 
 impl Trial {
@@ -59,7 +65,9 @@ impl Trial {
 
     fn check_programs(self) -> Result {
         let own: &[_] = match self {
-            Self::Gradwire | Self::Restarts | Self::Network => &[],
+            Self::Gradwire | Self::Restarts | Self::Network | Self::HostNames => &[],
+            Self::DialOnly => &[("nft", "apt-get install nftables")],
+            Self::ForwardedPorts => &[("socat", "apt-get install socat")],
             Self::Torchrun | Self::TorchrunRestart => &[("torchrun", "pip install torch")],
             Self::OpenMpi => &[("mpirun", "apt-get install openmpi-bin")],
             Self::Mpich => &[("mpiexec.hydra", "apt-get install mpich")],
@@ -126,6 +134,9 @@ impl Trial {
             Self::Slurm => slurm::batch(programs, loss),
             Self::SlurmRestarts => slurm::restarts(programs),
             Self::Network => network::train_and_cut(programs, loss),
+            Self::DialOnly => network::dial_only(programs, loss),
+            Self::ForwardedPorts => network::forwarded_ports(programs, loss),
+            Self::HostNames => network::host_names(programs, loss),
         }
     }
 }

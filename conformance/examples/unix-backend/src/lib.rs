@@ -29,7 +29,7 @@ impl Transport for Unix {
         runtime: &Arc<dyn Runtime>,
         at: &Endpoint,
     ) -> io::Result<Box<dyn Listener>> {
-        let (file, socket) = SocketFile::bind(path(at)?)?;
+        let (file, socket) = SocketFile::bind(at.local()?)?;
         let listener = SocketListener::new(runtime, socket, at.clone(), move |accepted| {
             let _removed_with_the_listener = &file;
             Ok(Box::new(accepted))
@@ -42,14 +42,7 @@ impl Transport for Unix {
         runtime: &Arc<dyn Runtime>,
         to: &Endpoint,
     ) -> io::Result<Box<dyn Connection>> {
-        let address = SockAddr::unix(path(to)?)?;
+        let address = SockAddr::unix(to.local()?)?;
         Ok(Box::new(SocketConnection::connect(runtime, &address, |_| Ok(())).await?))
-    }
-}
-
-fn path(endpoint: &Endpoint) -> io::Result<&str> {
-    match endpoint {
-        Endpoint::Local(path) => Ok(path),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "a Unix socket needs a path")),
     }
 }

@@ -106,10 +106,13 @@ pub(super) async fn introduce(hub: &Hub, address: &Address) -> Result<Contact> {
     for transport in candidates(&hub.transports, address)? {
         match attempt(hub, &**transport, address, None).await {
             Attempt::Welcomed(_, Introduction { mut contact, .. }) => {
-                // The host by which it was reached is known to work, whatever it believes its own to be.
-                if let Some((host, _)) = address.host_and_port() {
-                    contact.addresses =
-                        contact.addresses.into_iter().map(|own| own.on_host(host)).collect();
+                // The way by which it was reached is known to work, whatever it believes its own to be.
+                if let Some((host, port)) = address.host_and_port() {
+                    let as_reached = |own: Address| match own.scheme() == Some(transport.scheme()) {
+                        true => own.on_host(host).on_port(port),
+                        false => own.on_host(host),
+                    };
+                    contact.addresses = contact.addresses.into_iter().map(as_reached).collect();
                 }
                 return Ok(contact);
             }

@@ -13,6 +13,7 @@ use futures_util::FutureExt;
 use futures_util::future::{AbortHandle, AbortRegistration, Abortable};
 use parking_lot::Mutex;
 
+use super::dial_back;
 use super::link::{Link, Queued};
 use super::peer::Ending;
 use crate::kernel::deferral::{self, Garbage};
@@ -130,6 +131,9 @@ impl Link {
 
     fn handler(self: &Arc<Self>, request: Box<Message>) -> BoxFuture<'static, Result<Message>> {
         let link = self.clone();
+        if request.kind.as_str() == dial_back::KIND {
+            return Box::pin(async move { dial_back::serve(&link.hub, *request).await });
+        }
         Box::pin(async move {
             let processing =
                 AssertUnwindSafe(link.callback.process(&link.peer.contact.worker, *request));

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::accept::accept_all;
+use super::dial_back;
 use super::helpers::Helpers;
 use super::link::Link;
 use super::peer::{Ending, Peer};
@@ -82,7 +83,10 @@ impl Hub {
         callback: Arc<dyn RequestCallback>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            contact: Contact::new(config.worker.clone(), addresses),
+            contact: Contact {
+                only_dials: config.dial_only,
+                ..Contact::new(config.worker.clone(), addresses)
+            },
             budgets: Arc::new(Budgets::new(config.limits)),
             helpers: Helpers::new(&config.runtime),
             spares: Spares::default(),
@@ -125,18 +129,19 @@ impl Hub {
         Ok(())
     }
 
-    fn tick(&self, elapsed: Duration) {
+    fn tick(self: &Arc<Self>, elapsed: Duration) {
         let deferral = Deferral::begin();
-        // A transport that panics must not end every deadline and heartbeat.
+        // A runtime that panics must not end every deadline and heartbeat.
         drop(guarded(|| self.serve_all(elapsed)));
         self.helpers.free(deferral.end());
     }
 
-    fn serve_all(&self, elapsed: Duration) {
+    fn serve_all(self: &Arc<Self>, elapsed: Duration) {
         self.helpers.expire(self.runtime().now());
         [&self.listeners, &self.handshakes, &self.dials]
             .into_iter()
             .for_each(WatchdogTasks::poll_all);
+        dial_back::keep_link_to_broker(self);
         let links = self.links();
         let rescue_interval = LONGEST_TICK * (links.len() / RESCUES_PER_TICK) as u32;
         links.iter().for_each(|link| link.tick(elapsed, rescue_interval));
@@ -165,6 +170,19 @@ impl Hub {
             let known = peers.known.entry(contact.worker.incarnation());
             known.or_insert_with(|| Peer::new(contact)).clone()
         })
+    }
+
+    /// The other workers that can be dialled and are not gone, by rank.
+    pub(super) fn lowest_listeners(&self, most: usize) -> Vec<Arc<Peer>> {
+        let mut peers: Vec<_> = self.peers.read().known.values().cloned().collect();
+        peers.retain(|peer| {
+            !peer.contact.only_dials
+                && peer.contact.worker != self.config.worker
+                && peer.gone().is_none()
+        });
+        peers.sort_by(|a, b| a.contact.worker.cmp(&b.contact.worker));
+        peers.truncate(most);
+        peers
     }
 
     fn links(&self) -> Vec<Arc<Link>> {

@@ -1,7 +1,9 @@
 //! The agent that drives the protocol over any transports.
 
 mod accept;
+mod contained;
 mod dial;
+mod dial_back;
 mod driver;
 mod effects;
 mod helpers;
@@ -21,6 +23,7 @@ use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 
+use self::contained::contain;
 use self::hub::Hub;
 use super::Transport;
 use crate::kernel::address::Address;
@@ -86,14 +89,16 @@ impl<T: 'static> RpcAgent for LinkAgent<T> {
         config: AgentConfig,
         callback: Arc<dyn RequestCallback>,
     ) -> Result<Vec<Address>> {
-        let listening = listen::start_all(&config, &self.transports).await?;
-        let addresses: Vec<_> =
-            listening.iter().map(|listening| listening.address.clone()).collect();
-        let has_started = |transport: &&Arc<dyn Transport>| {
-            addresses.iter().any(|a| a.scheme() == Some(transport.scheme()))
-        };
-        let started = self.transports.iter().filter(has_started).cloned().collect();
-        let hub = Hub::new(config, started, addresses.clone(), callback);
+        let mut transports = Vec::from_iter(self.transports.iter().cloned().map(contain));
+        let mut listening = Vec::new();
+        if !config.dial_only {
+            listening = listen::start_all(&config, &transports).await?;
+            transports.retain(|transport| {
+                listening.iter().any(|it| it.address.scheme() == Some(transport.scheme()))
+            });
+        }
+        let addresses = Vec::from_iter(listening.iter().map(|it| it.address.clone()));
+        let hub = Hub::new(config, transports, addresses.clone(), callback);
         self.hub
             .set(hub.clone())
             .map_err(|_| Error::invalid("the agent has been started already"))?;

@@ -9,9 +9,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::dial;
 use super::hub::Hub;
 use super::link::{Link, Side};
+use super::{dial, dial_back};
 use crate::kernel::agent::Departure;
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, WorkerInfo};
@@ -31,12 +31,20 @@ pub(super) struct Peer {
 struct State {
     links: Links,
     /// It has said goodbye, and is gone once its other link has delivered what it holds.
-    goodbye: Option<Error>,
+    goodbye: Option<Goodbye>,
     gone: Option<Error>,
     /// Whether a link to it has been open, so that its end has to be noticed.
     was_linked: bool,
     /// Why the dial that is under way has not succeeded so far.
     dial_failure: Option<Error>,
+    /// The link whose calls wait for a peer that only dials to do so.
+    invited: Option<Arc<Link>>,
+}
+
+struct Goodbye {
+    cause: Option<Error>,
+    /// What calls to the peer fail with.
+    error: Error,
 }
 
 /// Why a link ends.
@@ -46,7 +54,7 @@ pub(super) enum Ending {
     /// It could not be made, because one end lacks descriptors or the like.
     Short(Error),
     Goodbye(Option<Error>),
-    /// The peer is silent, or refuses connections.
+    /// The peer is silent, or refuses connections although it listens.
     Dead(String),
     /// This worker is stopping.
     Stopped,
@@ -82,6 +90,11 @@ impl Peer {
         self.state.lock().gone.clone()
     }
 
+    /// If it has said goodbye, the error over which it left.
+    pub(super) fn goodbye(&self) -> Option<Option<Error>> {
+        self.state.lock().goodbye.as_ref().map(|goodbye| goodbye.cause.clone())
+    }
+
     /// Keeps why dialling fails, to quote it if the peer is given up as silent.
     pub(super) fn note_failure(&self, failure: Option<Error>) {
         self.state.lock().dial_failure = failure;
@@ -103,6 +116,18 @@ impl Peer {
         }
         if let Some(error) = &state.gone {
             return Err(error.clone());
+        }
+        if self.contact.only_dials && self.contact.worker != hub.config.worker {
+            if hub.contact.only_dials {
+                return Err(dial_back::impossible(hub, &self.contact.worker));
+            }
+            let link = Link::new(hub, self, Side::Accepted, silence)?;
+            state.links.push(link.clone());
+            state.invited = Some(link.clone());
+            drop(state);
+            link.spawn_driver();
+            hub.dials.spawn(hub.runtime(), dial_back::invite(link.clone()));
+            return Ok(link);
         }
         let link = Link::new(hub, self, Side::Dialled, silence)?;
         let other_end =
@@ -133,14 +158,25 @@ impl Peer {
         theirs: &Introduction,
     ) {
         let mut state = self.state.lock();
-        let (None, Ok(link)) = (&state.gone, Link::new(hub, self, Side::Accepted, Duration::ZERO))
-        else {
+        if state.gone.is_some() {
             return;
+        }
+        let (invited, mut earlier) = (state.invited.take(), None);
+        let link = match invited {
+            Some(link) => {
+                state.dial_failure = None;
+                drop(state);
+                link
+            }
+            None => {
+                let Ok(link) = Link::new(hub, self, Side::Accepted, Duration::ZERO) else { return };
+                earlier = state.links.iter().find(|link| link.side == Side::Accepted).cloned();
+                state.links.push(link.clone());
+                drop(state);
+                link.spawn_driver();
+                link
+            }
         };
-        let earlier = state.links.iter().find(|link| link.side == Side::Accepted).cloned();
-        state.links.push(link.clone());
-        drop(state);
-        link.spawn_driver();
         link.open(connection, theirs.credit_bytes, theirs.silence_limit);
         if let Some(earlier) = earlier {
             earlier.close(Ending::Broken("the peer has connected again".to_owned()));
@@ -158,7 +194,9 @@ impl Peer {
         state.links.remove(place);
         let lost = |message: String| Error::new(ErrorKind::Connection, message);
         state.was_linked |= link.is_open();
-        let dial_failure = state.dial_failure.take_if(|_| link.side == Side::Dialled);
+        let was_invited = state.invited.take_if(|invited| Arc::ptr_eq(invited, link)).is_some();
+        let dial_failure =
+            state.dial_failure.take_if(|_| link.side == Side::Dialled || was_invited);
         let is_wanted = state.was_linked || !matches!(ending, Ending::Short(_));
         let (is_stopping, is_dead) =
             (matches!(ending, Ending::Stopped), matches!(ending, Ending::Dead(_)));
@@ -172,11 +210,13 @@ impl Peer {
             }
             Ending::Goodbye(cause) => {
                 let because =
-                    cause.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
-                state.goodbye.insert(lost(format!("{peer} has shut down{because}"))).clone()
+                    cause.as_ref().map(|it| format!(" after an error: {it}")).unwrap_or_default();
+                let error = lost(format!("{peer} has shut down{because}"));
+                state.goodbye.insert(Goodbye { cause, error }).error.clone()
             }
         };
-        let error = state.gone.clone().or_else(|| state.goodbye.clone()).unwrap_or(error);
+        let farewell = state.goodbye.as_ref().map(|goodbye| &goodbye.error);
+        let error = state.gone.as_ref().or(farewell).cloned().unwrap_or(error);
         let mut detached =
             Detached { error, departure: None, others_to_close: Links::new(), redial: false };
         if is_stopping || state.gone.is_some() || state.links.iter().any(|link| link.is_open()) {

@@ -120,6 +120,8 @@ fn config(worker: WorkerInfo, nonce: u8, key: Option<&str>) -> AgentConfig {
         listen: Vec::new(),
         interface: Ipv4Addr::LOCALHOST.into(),
         advertise: None,
+        advertised_port: None,
+        dial_only: false,
         key: key.map(Key::new),
         allow_strangers: false,
         limits: Limits { credit_bytes: 16 << 20, ..Limits::default() },

@@ -35,6 +35,8 @@ pub struct Group {
     pub(crate) through: Vec<Address>,
     /// Which of those a launcher has given to this worker.
     pub(crate) own_address: Option<Address>,
+    /// Whether the launcher says that the ranks are on several machines.
+    pub(crate) spans_hosts: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +87,7 @@ impl Group {
             is_founder: None,
             through: Vec::new(),
             own_address: None,
+            spans_hosts: false,
         }
     }
 
@@ -147,6 +150,9 @@ impl Group {
     }
 
     /// How long joining may take. The default is five minutes.
+    ///
+    /// After five seconds, and then less and less often, the worker says for whom it is waiting: as a
+    /// warning, or on standard error if the program has no `tracing` subscriber.
     #[must_use]
     pub fn join_timeout(self, join_timeout: Duration) -> Self {
         Self { join_timeout, ..self }
@@ -173,6 +179,10 @@ impl Group {
             Membership::Fixed { size } => Some(size),
             Membership::Open | Membership::Visitor | Membership::Elastic { .. } => None,
         }
+    }
+
+    pub(crate) fn is_host(&self) -> bool {
+        self.is_founder.unwrap_or(self.rank == 0)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

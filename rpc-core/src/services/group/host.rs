@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agreement::message::Member;
 use super::description::Membership;
-use super::{GroupState, list, welcome};
+use super::{GroupState, LISTED, list, welcome};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Incarnation, WorkerInfo};
 use crate::kernel::latch::Latch;
@@ -21,6 +21,8 @@ use crate::services::calls::handler::Functions;
 
 /// The roster comes in a call of its own, since it need not come from the host.
 pub(super) const JOIN: RemoteFn<Application, ()> = RemoteFn::new("gradwire.group.join").quiet();
+/// Gives the first of the ranks that the host is waiting for.
+pub(super) const ABSENT: RemoteFn<(), Vec<u32>> = RemoteFn::new("gradwire.group.absent").quiet();
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Application {
@@ -46,6 +48,9 @@ pub(super) struct Host {
 pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
     functions.add_with(group, JOIN, |group, _, application| async move {
         Ok(consider(&group, application).await?)
+    });
+    functions.add_with(group, ABSENT, |group, _, ()| async move {
+        Ok(group.host.absent(group.membership))
     });
 }
 
@@ -138,6 +143,15 @@ impl Host {
         self.admits.store(true, Ordering::SeqCst);
     }
 
+    pub(super) fn absent(&self, membership: Membership) -> Vec<u32> {
+        match (membership, self.gathered.get()) {
+            (Membership::Fixed { size } | Membership::Elastic { size }, None) => {
+                absent(&self.applicants.lock(), size)
+            }
+            _ => Vec::new(),
+        }
+    }
+
     fn enter(&self, member: Member, size: u32) -> Result<()> {
         let mut applicants = self.applicants.lock();
         match self.gathered.get() {
@@ -180,8 +194,15 @@ fn check_unique(applicants: &BTreeMap<Incarnation, Member>, size: u32) -> Result
     }
 }
 
-fn missing_ranks(applicants: &BTreeMap<Incarnation, Member>, size: u32) -> String {
+fn absent(applicants: &BTreeMap<Incarnation, Member>, size: u32) -> Vec<u32> {
     let present = BTreeSet::from_iter(applicants.values().map(|member| member.info().rank()));
-    let missing = (0..size).filter(|rank| !present.contains(rank));
-    format!("missing are {}", list(missing.map(|rank| format!("rank {rank}"))))
+    (0..size).filter(|rank| !present.contains(rank)).take(LISTED + 1).collect()
+}
+
+fn missing_ranks(applicants: &BTreeMap<Incarnation, Member>, size: u32) -> String {
+    describe_missing(absent(applicants, size))
+}
+
+pub(super) fn describe_missing(ranks: Vec<u32>) -> String {
+    format!("missing are {}", list(ranks.iter().map(|rank| format!("rank {rank}"))))
 }

@@ -1,6 +1,5 @@
 //! Starting the agent, and coming to the meeting point.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,9 +10,11 @@ use futures_util::future::{Either, select};
 use super::agreement::message::Member;
 use super::description::{Group, Membership};
 use super::host::{self, Application, JOIN};
+use super::listening::{Resolved, take_address};
+use super::progress::{Obstacle, Progress};
 use super::suspicion::Pauses;
 use super::{GroupState, rejoining};
-use crate::kernel::address::{Address, Endpoint};
+use crate::kernel::address::Address;
 use crate::kernel::agent::{AgentConfig, RequestCallback};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::identity::{Contact, WorkerInfo};
@@ -41,13 +42,21 @@ pub(crate) async fn join(
         config.limits.handshakes = config.limits.handshakes.max(size as usize);
     }
     let (silence_limit, turn) = (config.silence_limit, AtomicUsize::new(0));
-    let joining =
-        Joining { group, description, is_elastic, callback, deadline, silence_limit, turn };
-    let outcome = if description.is_founder.unwrap_or(description.rank == 0) {
-        joining.host(config).await
-    } else {
-        joining.apply(config).await
+    let progress = Progress::default();
+    let joining = Joining {
+        group,
+        description,
+        is_elastic,
+        callback,
+        deadline,
+        silence_limit,
+        turn,
+        progress: &progress,
     };
+    let steps = pin!(async {
+        if description.is_host() { joining.host(config).await } else { joining.apply(config).await }
+    });
+    let Either::Left((outcome, _)) = select(steps, pin!(progress.report(group))).await;
     if outcome.is_ok() && is_elastic {
         rejoining::keep_inviting(group, description.meeting.clone());
     }
@@ -67,6 +76,7 @@ struct Joining<'a> {
     silence_limit: Duration,
     /// Which of the addresses to try next.
     turn: AtomicUsize,
+    progress: &'a Progress,
 }
 
 impl Joining<'_> {
@@ -77,6 +87,7 @@ impl Joining<'_> {
         if let Some(bound) = own.contact.addresses.first() {
             self.persist(|| meeting.announce(runtime, bound)).await?;
         }
+        self.progress.note(Obstacle::Gathering(self.group.info.clone()));
         if self.is_elastic {
             let through = &self.description.through;
             return rejoining::found_or_rejoin(self.group, own, through, self.deadline).await;
@@ -84,33 +95,55 @@ impl Joining<'_> {
         host::found(self.group, own, self.deadline).await
     }
 
-    async fn listen_at(&self, mut address: Address, config: &mut AgentConfig) -> Result<()> {
-        // An address that the user gave for the same transport chooses the interface, not the port.
-        let same_transport = |other: &mut Address| {
-            let schemes = other.scheme().zip(address.scheme());
-            other.host_and_port().is_some()
-                && address.host_and_port().is_some()
-                && schemes.is_none_or(|(a, b)| a == b)
-        };
-        let chosen = config.listen.extract_if(.., same_transport).next();
-        if let Some((host, _)) = chosen.as_ref().and_then(Address::host_and_port) {
-            address = address.on_host(host);
-        }
-        if let Endpoint::Ip(bound) = self.persist(|| address.resolve(self.group.runtime())).await? {
-            config.interface = bound.ip();
-        }
-        config.listen.insert(0, address);
+    /// Has the worker listen where others look for it.
+    async fn listen_at(&self, known_as: Address, config: &mut AgentConfig) -> Result<()> {
+        let (address, runtime) = (take_address(known_as, config), self.group.runtime());
+        let mut own = self.persist(|| Resolved::own(address.clone(), runtime)).await?;
+        self.widen(&mut own, config);
+        config.interface = own.interface().unwrap_or(config.interface);
+        config.listen.insert(0, own.into_address());
         Ok(())
+    }
+
+    /// Has the worker listen on the way to the meeting point, or where it has been told to.
+    async fn listen_nearby(&self, config: &mut AgentConfig) -> Result<()> {
+        let runtime = self.group.runtime();
+        let locate = || async {
+            let meeting = Resolved::new(self.locate().await?, runtime).await?;
+            Ok((meeting.interface_towards()?, meeting))
+        };
+        let (interface, mut meeting) = self.persist(locate).await?;
+        config.interface = interface;
+        if let Some(told) = config.listen.iter().position(|it| it.host_and_port().is_some()) {
+            let mut own = Resolved::new(config.listen[told].clone(), runtime).await?;
+            self.widen(&mut own, config);
+            config.listen[told] = own.into_address();
+        } else if self.widen(&mut meeting, config) {
+            config.interface = meeting.interface().unwrap_or(interface);
+        }
+        Ok(())
+    }
+
+    /// Says whether it has. A job without a key is taken to have one machine, unless it is known not to.
+    fn widen(&self, address: &mut Resolved, config: &mut AgentConfig) -> bool {
+        let Some(name) = address.name_for_loopback() else { return false };
+        let may = config.key.is_some() || config.allow_strangers || self.description.spans_hosts;
+        if may {
+            address.widen(config);
+        } else {
+            *self.progress.hint.lock() = Some(format!(
+                "`{name}` means loopback here, and other machines are let in only if `GRADWIRE_KEY` is set"
+            ));
+        }
+        may
     }
 
     async fn apply(&self, mut config: AgentConfig) -> Result<()> {
         let (meeting, runtime) = (&self.description.meeting, &self.group.tasks.runtime);
-        if let Some(own) = self.description.own_address.clone().filter(|_| self.is_elastic) {
-            self.listen_at(own, &mut config).await?;
-        } else {
-            let locate =
-                || async { interface_towards(&self.locate().await?.resolve(&**runtime).await?) };
-            config.interface = self.persist(locate).await?;
+        match self.description.own_address.clone().filter(|_| self.is_elastic) {
+            _ if config.dial_only => {}
+            Some(own) => self.listen_at(own, &mut config).await?,
+            None => self.listen_nearby(&mut config).await?,
         }
         let own = self.start_agent(config).await?;
         self.turn.store(0, Ordering::Relaxed);
@@ -142,6 +175,7 @@ impl Joining<'_> {
             || Err(Error::new(ErrorKind::Connection, "the meeting point does not answer"));
         let introduced = until(group.runtime(), self.deadline, introduction).await;
         let host = introduced.unwrap_or_else(unanswered)?.worker;
+        self.progress.note(Obstacle::Gathering(host.clone()));
         apply_to(group, &host, own, self.deadline).await?;
         // In a changing group, the member that was to send the welcome may have died.
         let patience = group.membership.changes().then_some(self.silence_limit);
@@ -160,9 +194,12 @@ impl Joining<'_> {
         if self.is_elastic {
             *group.changes.pauses.lock() = Some(Pauses::start(runtime, self.silence_limit)?);
         }
+        let dial_only = config.dial_only;
         let addresses = group.agent.start(config, self.callback.clone()).await?;
         let process = self.is_elastic.then(|| runtime.process()).flatten();
-        Ok(Member { contact: Contact::new(group.info.clone(), addresses), process })
+        let only_dials = dial_only && addresses.is_empty();
+        let contact = Contact { only_dials, ..Contact::new(group.info.clone(), addresses) };
+        Ok(Member { contact, process })
     }
 
     async fn persist<T, F: Future<Output = Result<T>>>(
@@ -192,13 +229,17 @@ impl Joining<'_> {
                 Some(outcome) => return outcome,
                 None => "there is no answer".to_owned(),
             };
+            let host = self.description.is_founder.map_or("rank 0, its host", |_| "its host");
+            let obstacle = match self.description.is_host() {
+                true => cause.clone(),
+                false => format!("missing is {host}: {cause}"),
+            };
+            self.progress.note(Obstacle::Described(obstacle.clone()));
             until(runtime, self.deadline, backoff.pause(runtime)).await;
             if self.deadline.is_some_and(|deadline| runtime.now() >= deadline) {
                 let earlier = shortage.filter(|earlier| *earlier != cause);
                 let earlier = earlier.map(|text| format!("; earlier, {text}")).unwrap_or_default();
-                let host = self.description.is_founder.map_or("rank 0, its host", |_| "its host");
-                let message =
-                    format!("timed out waiting for the group: missing is {host}: {cause}{earlier}");
+                let message = format!("timed out waiting for the group: {obstacle}{earlier}");
                 return Err(Error::new(ErrorKind::Timeout, message));
             }
         }
@@ -227,22 +268,4 @@ pub(super) async fn apply_to(
         }
         verdict => verdict,
     }
-}
-
-/// This machine's address on the route to `meeting`, which peers can reach whatever its name resolves to.
-fn interface_towards(meeting: &Endpoint) -> Result<IpAddr> {
-    let Endpoint::Ip(meeting) = meeting else { return Ok(Ipv4Addr::LOCALHOST.into()) };
-    let (loopback, any): (IpAddr, IpAddr) = match meeting {
-        SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST.into(), Ipv4Addr::UNSPECIFIED.into()),
-        SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST.into(), Ipv6Addr::UNSPECIFIED.into()),
-    };
-    if meeting.ip().is_loopback() || meeting.ip().is_unspecified() {
-        return Ok(loopback);
-    }
-    // Connecting a UDP socket only consults the routing table. Nothing is sent.
-    let route = UdpSocket::bind((any, 0))
-        .and_then(|socket| socket.connect(meeting).and(socket.local_addr()));
-    let no_route =
-        |error| Error::new(ErrorKind::Connection, format!("no route to {meeting}: {error}"));
-    route.map(|local| local.ip()).map_err(no_route)
 }

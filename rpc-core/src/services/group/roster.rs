@@ -49,7 +49,9 @@ pub(super) fn add(group: &GroupState, contact: Contact) {
 /// Tells the agent of `contact`, and says whether it belongs on the roster.
 fn introduce(group: &GroupState, contact: &Contact) -> bool {
     group.agent.add_contact(contact.clone());
-    !group.peers.get_or_insert(&contact.worker).departure_recorded.load(Ordering::SeqCst)
+    let peer = group.peers.get_or_insert(&contact.worker);
+    peer.only_dials.store(contact.only_dials, Ordering::SeqCst);
+    !peer.departure_recorded.load(Ordering::SeqCst)
 }
 
 /// Fails if `peer` is gone or has been taken off the roster, either of which is final.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -55,12 +56,15 @@ pub(super) struct Set {
     /// This worker's place.
     pub(super) branch: Branch,
     is_star: bool,
+    /// Why its members can never meet.
+    defect: Option<Error>,
     /// Once its view has ended: the rounds that may still finish, and why the others may not.
     end: Mutex<Option<(Rounds, Error)>>,
 }
 
 impl Set {
     /// If some members `are_parted` from each other, all meet at the first, which reaches them all.
+    /// So they do if two only dial.
     pub(super) fn new(
         name: SetName,
         members: Vec<Arc<PeerState>>,
@@ -70,10 +74,18 @@ impl Set {
         let position = members.iter().position(|member| member.info == *me).ok_or_else(|| {
             Error::invalid(format!("{me} is not among the workers that are to meet"))
         })?;
-        let is_star = are_parted || tree::is_star(members.len());
+        let mut diallers =
+            members.iter().filter(|it| it.only_dials.load(SeqCst)).map(|it| &it.info);
+        let two_diallers = diallers.next().zip(diallers.next());
+        let defect = two_diallers.filter(|(first, _)| **first == members[0].info).map(|(a, b)| {
+            Error::invalid(format!(
+                "{a} and {b} both only dial, and workers meet at the lowest of their ranks"
+            ))
+        });
+        let is_star = are_parted || two_diallers.is_some() || tree::is_star(members.len());
         let place = if is_star { Branch::of_star } else { Branch::new };
         let branch = place(position, members.len());
-        Ok(Arc::new(Self { name, members, branch, is_star, end: Mutex::default() }))
+        Ok(Arc::new(Self { name, members, branch, is_star, defect, end: Mutex::default() }))
     }
 
     pub(super) fn at(&self, position: usize) -> &WorkerInfo {
@@ -102,6 +114,7 @@ impl Set {
 
     /// Fails if the round can never finish.
     pub(super) fn check(&self, round: &RoundId) -> Result<()> {
+        self.defect.clone().map_or(Ok(()), Err)?;
         // Only the root's opinion of distant members counts, as in a star.
         match self.branch.parent {
             None => self.members.iter().try_for_each(|member| member.check_present())?,

@@ -27,7 +27,10 @@ pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
 pub(super) async fn found(group: &Arc<GroupState>, members: Arc<[Member]>) {
     accept(group, &members);
     // Each has a link to the host, whatever else it can reach.
-    let unreached = spread(group, &members).await;
+    let unreached = match members.iter().any(|member| member.contact.only_dials) {
+        true => Vec::from_iter(1..members.len()),
+        false => spread(group, &members).await,
+    };
     let unreached = unreached.into_iter().filter_map(|position| members.get(position));
     join_all(unreached.map(|member| tell(group, member.info(), &members, false))).await;
 }

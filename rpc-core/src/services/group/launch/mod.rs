@@ -6,18 +6,15 @@ mod store;
 mod tests;
 mod variables;
 
-use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
-
-use async_trait::async_trait;
 
 use self::store::AgentStore;
 use self::variables::Variables;
 use super::description::Group;
 use super::meeting_point::MeetingPoint;
-use crate::kernel::address::{Address, Endpoint};
+use crate::kernel::address::Address;
 use crate::kernel::error::{Error, Result};
 use crate::kernel::runtime::{Runtime, deadline_after, until};
 
@@ -26,8 +23,8 @@ const LOOPBACK: &str = "127.0.0.1";
 /// Where a job's port is chosen: under those that Linux and Kubernetes give out.
 const JOB_PORTS: std::ops::Range<u16> = 20_000..30_000;
 
-/// SLURM numbers a batch script and an interactive shell as steps too, from here up.
-const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+/// SLURM numbers a batch script and an interactive shell as steps too: from here up, or below zero.
+const FIRST_SPECIAL_STEP: i64 = 0xffff_fff0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Launcher {
@@ -37,16 +34,18 @@ enum Launcher {
     Mpich,
     Slurm,
     Kubernetes,
+    Kubeflow,
 }
 
 /// Each with its variables for rank and size. Launchers nest, and the innermost comes first.
-const LAUNCHERS: [(Launcher, &str, &str); 6] = [
+const LAUNCHERS: [(Launcher, &str, &str); 7] = [
     (Launcher::Explicit, "GRADWIRE_RANK", "GRADWIRE_SIZE"),
     (Launcher::Torchrun, "RANK", "WORLD_SIZE"),
     (Launcher::OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     (Launcher::Mpich, "PMI_RANK", "PMI_SIZE"),
     (Launcher::Slurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     (Launcher::Kubernetes, "JOB_COMPLETION_INDEX", "GRADWIRE_SIZE"),
+    (Launcher::Kubeflow, "PET_NODE_RANK", "PET_NNODES"),
 ];
 
 impl Group {
@@ -60,6 +59,7 @@ impl Group {
     /// | MPICH | `PMI_RANK` | `PMI_SIZE` | `GRADWIRE_ADDRESS` |
     /// | `srun` | `SLURM_PROCID` | `SLURM_STEP_NUM_TASKS` | the step's first host, at a port made from its id |
     /// | a Kubernetes indexed Job | `JOB_COMPLETION_INDEX` | `GRADWIRE_SIZE` | `GRADWIRE_ADDRESS` |
+    /// | a Kubeflow TrainJob | `PET_NODE_RANK` | `PET_NNODES` | `PET_MASTER_ADDR`, `PET_MASTER_PORT` |
     ///
     /// Under any of them `GRADWIRE_ADDRESS`, or else `MASTER_ADDR` with `MASTER_PORT`, chooses the
     /// meeting point, and `GRADWIRE_GROUP` [names](Self::named) the group. The error names a
@@ -68,7 +68,7 @@ impl Group {
     /// `GRADWIRE_ADDRESS` may list more addresses after commas. If the group is [made
     /// elastic](Self::into_elastic), ranks 1, 2 and so on listen at those, and all join [through](Self::through) them.
     pub fn from_env() -> Result<Self> {
-        Self::try_from_env()?.ok_or_else(|| {
+        describe(&std::env::vars_os().collect())?.ok_or_else(|| {
             let ranks = LAUNCHERS.map(|(_, rank, _)| format!("`{rank}`")).join(", ");
             Error::invalid(format!(
                 "no launcher started this process, since none of {ranks} gives it a rank: \
@@ -78,9 +78,9 @@ impl Group {
     }
 
     /// As [`from_env`](Self::from_env), but gives `None` if no launcher started this process as a
-    /// rank, so that it can start its own workers.
+    /// rank, so that it can start its own workers. The only task of `srun --pty` is taken for a shell.
     pub fn try_from_env() -> Result<Option<Self>> {
-        describe(&std::env::vars_os().collect())
+        describe_unless_in_shell(&std::env::vars_os().collect())
     }
 }
 
@@ -92,21 +92,41 @@ impl Group {
         store: &Address,
     ) -> Option<Address> {
         // With this key the query is longer than a greeting, so a worker turns it away at once.
-        let (key, host_at) = ("/gradwire/address-of-the-group".into(), Reachable(store.clone()));
+        let (key, host_at) = ("/gradwire/address-of-the-group".into(), store.clone());
         let store = AgentStore { store: store.clone(), key, host_at };
         let deadline = deadline_after(runtime.now(), Some(Duration::from_secs(1)));
         until(&**runtime, deadline, store.locate(runtime)).await?.ok()
     }
 }
 
-fn describe(variables: &Variables) -> Result<Option<Group>> {
-    let started_this = |(launcher, rank, _): &(Launcher, &str, &str)| {
-        variables.has(rank) && (*launcher != Launcher::Slurm || is_in_slurm_step(variables))
+fn launcher(variables: &Variables) -> Option<(Launcher, &'static str, &'static str)> {
+    LAUNCHERS.into_iter().find(|(launcher, rank, size)| {
+        variables.has(rank)
+            && match launcher {
+                Launcher::Slurm => is_in_slurm_step(variables),
+                // A TrainJob is an indexed Job too.
+                Launcher::Kubernetes => variables.has(size) || !variables.has("PET_NODE_RANK"),
+                _ => true,
+            }
+    })
+}
+
+fn describe_unless_in_shell(variables: &Variables) -> Result<Option<Group>> {
+    let is_shell = |(launcher, _, size)| {
+        matches!(launcher, Launcher::Slurm | Launcher::Mpich)
+            && variables.has("SLURM_PTY_PORT")
+            && matches!(variables.get(size), Ok(Some(1)))
     };
-    let Some((launcher, rank_name, size_name)) = LAUNCHERS.into_iter().find(started_this) else {
+    if launcher(variables).is_some_and(is_shell) { Ok(None) } else { describe(variables) }
+}
+
+fn describe(variables: &Variables) -> Result<Option<Group>> {
+    let Some((launcher, rank_name, size_name)) = launcher(variables) else {
         // A size without a rank is a launch that went wrong, and not a program run by itself.
-        let half =
-            LAUNCHERS.iter().find(|(_, rank, size)| variables.has(size) && !variables.has(rank));
+        // torchrun's defaults, which Kubeflow sets, may be in anyone's environment.
+        let half = LAUNCHERS.iter().find(|(launcher, rank, size)| {
+            variables.has(size) && !variables.has(rank) && *launcher != Launcher::Kubeflow
+        });
         return half.map_or(Ok(None), |(_, rank, size)| Err(variables::missing(rank, size)));
     };
     let rank: u32 = variables.required(rank_name, rank_name)?;
@@ -126,7 +146,8 @@ fn describe(variables: &Variables) -> Result<Option<Group>> {
 }
 
 fn is_in_slurm_step(variables: &Variables) -> bool {
-    let is_special = matches!(variables.get("SLURM_STEP_ID"), Ok(Some(FIRST_SPECIAL_STEP..)));
+    let step = variables.get::<i64>("SLURM_STEP_ID");
+    let is_special = matches!(step, Ok(Some(..0 | FIRST_SPECIAL_STEP..)));
     variables.has("SLURM_STEP_NUM_TASKS") && !is_special
 }
 
@@ -176,6 +197,10 @@ impl Place<'_> {
                 Ok(self.at(address(LOOPBACK, port_of(&name), "PMIX_NAMESPACE")?).named(name))
             }
             Launcher::Slurm => self.in_slurm_step(),
+            Launcher::Kubernetes | Launcher::Kubeflow if variables.has("PET_MASTER_ADDR") => {
+                let master = self.host_and_port("PET_MASTER_ADDR", "PET_MASTER_PORT")?;
+                self.at_given(master, "PET_MASTER_PORT")
+            }
             // `srun --mpi=pmi2` sets MPICH's variables too.
             Launcher::Mpich
                 if self.equals("SLURM_PROCID", self.rank)?
@@ -197,14 +222,15 @@ impl Place<'_> {
             self.variables.required("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")?;
         // The store outlives restarts. Agents on several hosts each count those for themselves, so
         // there the key stays the same, and an address that is out of date is tried until it is replaced.
-        let (host, key) = if self.equals("LOCAL_WORLD_SIZE", self.size)? {
+        let spans_hosts = !self.equals("LOCAL_WORLD_SIZE", self.size)?;
+        let (host, key) = if !spans_hosts {
             let restarts: u32 = self.variables.get("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
             (LOOPBACK.to_owned(), format!("/gradwire/{run}/{restarts}"))
         } else {
             (self.variables.required("MASTER_ADDR", self.rank_name)?, format!("/gradwire/{run}"))
         };
-        let host_at = Reachable(address(&host, 0, "MASTER_ADDR")?);
-        Ok(self.at(AgentStore { store, key, host_at }))
+        let host_at = address(&host, 0, "MASTER_ADDR")?;
+        Ok(Group { spans_hosts, ..self.at(AgentStore { store, key, host_at }) })
     }
 
     fn in_slurm_step(&self) -> Result<Group> {
@@ -214,13 +240,19 @@ impl Place<'_> {
         let first = hostlist::first(&hosts).ok_or_else(|| {
             variables::malformed("SLURM_STEP_NODELIST", &hosts, "it lists no host")
         })?;
-        let host = if self.equals("SLURM_STEP_NUM_NODES", 1)? { LOOPBACK } else { &first };
-        Ok(self.at(Reachable(address(host, port_of(&name), "SLURM_STEP_NODELIST")?)).named(name))
+        let spans_hosts = !self.equals("SLURM_STEP_NUM_NODES", 1)?;
+        let host = if spans_hosts { &first } else { LOOPBACK };
+        let group = self.at(address(host, port_of(&name), "SLURM_STEP_NODELIST")?);
+        Ok(Group { spans_hosts, ..group.named(name) })
     }
 
     fn master(&self) -> Result<Address> {
-        let host: String = self.variables.required("MASTER_ADDR", self.rank_name)?;
-        address(&host, self.variables.required("MASTER_PORT", "MASTER_ADDR")?, "MASTER_ADDR")
+        self.host_and_port("MASTER_ADDR", "MASTER_PORT")
+    }
+
+    fn host_and_port(&self, host_name: &str, port_name: &str) -> Result<Address> {
+        let host: String = self.variables.required(host_name, self.rank_name)?;
+        address(&host, self.variables.required(port_name, host_name)?, host_name)
     }
 
     fn equals(&self, name: &str, number: u32) -> Result<bool> {
@@ -253,29 +285,4 @@ fn port_of(job: &str) -> u16 {
     let hash =
         job.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(257).wrapping_add(byte.into()));
     JOB_PORTS.start + (hash % JOB_PORTS.len() as u32) as u16
-}
-
-/// An address made from the name that a launcher has for rank 0's host.
-struct Reachable(Address);
-
-#[async_trait]
-impl MeetingPoint for Reachable {
-    /// Many systems list their own name under loopback, where the other hosts would wait in vain.
-    async fn host_at(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
-        let means_elsewhere =
-            |(host, _): &(&str, u16)| *host != "localhost" && host.parse::<IpAddr>().is_err();
-        if let Some((host, _)) = self.0.host_and_port().filter(means_elsewhere)
-            && matches!(self.0.resolve(&**runtime).await?, Endpoint::Ip(ip) if ip.ip().is_loopback())
-        {
-            return Err(Error::invalid(format!(
-                "the job spans hosts, but on rank 0's the name `{host}` means loopback: set \
-                 `GRADWIRE_ADDRESS` to an IP address that the others can reach, and a free port"
-            )));
-        }
-        Ok(self.0.clone())
-    }
-
-    async fn locate(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
-        Ok(self.0.clone())
-    }
 }

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::Reachable;
 use crate::kernel::address::{Address, Endpoint};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::runtime::Runtime;
@@ -26,13 +25,13 @@ const MAX_VALUE_BYTES: u64 = 4096;
 pub(super) struct AgentStore {
     pub(super) store: Address,
     pub(super) key: String,
-    pub(super) host_at: Reachable,
+    pub(super) host_at: Address,
 }
 
 #[async_trait]
 impl MeetingPoint for AgentStore {
-    async fn host_at(&self, runtime: &Arc<dyn Runtime>) -> Result<Address> {
-        self.host_at.host_at(runtime).await
+    async fn host_at(&self, _: &Arc<dyn Runtime>) -> Result<Address> {
+        Ok(self.host_at.clone())
     }
 
     async fn announce(&self, runtime: &Arc<dyn Runtime>, address: &Address) -> Result<()> {

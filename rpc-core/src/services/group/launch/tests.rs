@@ -49,7 +49,11 @@ impl Readiness for Eager {
 }
 
 fn read(settings: &str) -> Result<Option<Group>> {
-    describe(&settings.split_whitespace().map(|pair| pair.split_once('=').unwrap()).collect())
+    describe_unless_in_shell(&variables(settings))
+}
+
+fn variables(settings: &str) -> Variables {
+    settings.split_whitespace().map(|pair| pair.split_once('=').unwrap()).collect()
 }
 
 /// The rank, the size, the meeting point and the name.
@@ -61,6 +65,8 @@ fn summary(settings: &str) -> String {
 
 const MASTER: &str = "MASTER_ADDR=master MASTER_PORT=7";
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=6";
+const TRAIN_JOB: &str = "JOB_COMPLETION_INDEX=1 PET_NODE_RANK=1 PET_NNODES=3 PET_NPROC_PER_NODE=auto \
+                         PET_MASTER_ADDR=job-node-0-0.job PET_MASTER_PORT=29500";
 const STEP: &str = "SLURM_PROCID=4 SLURM_STEP_NUM_TASKS=8 SLURM_JOB_ID=77 SLURM_STEP_ID=0 \
                     SLURM_STEP_NODELIST=node[001,007-015],b";
 
@@ -90,6 +96,10 @@ fn each_launcher_gives_a_place() {
             "JOB_COMPLETION_INDEX=2 GRADWIRE_SIZE=3 GRADWIRE_ADDRESS=train-0.train:29500",
             "2/3 train-0.train:29500",
         ),
+        (TRAIN_JOB, "1/3 job-node-0-0.job:29500"),
+        (&format!("{TRAIN_JOB} GRADWIRE_SIZE=2 GRADWIRE_ADDRESS=a:1"), "1/2 a:1"),
+        (&format!("{TRAIN_JOB} RANK=5 WORLD_SIZE=6 {MASTER}"), "5/6 master:7"),
+        (&format!("{STEP} SLURM_PTY_PORT=9"), "4/8 node001:22988 slurm-77.0"),
     ];
     for (settings, expected) in cases {
         assert_eq!(summary(settings), expected, "{settings}");
@@ -130,9 +140,19 @@ fn each_of_the_first_ranks_has_its_own_of_several_addresses() {
 #[test]
 fn a_shell_or_a_batch_script_is_no_rank() {
     let shell = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_ID=4294967290";
-    for settings in
-        ["", "RANK= WORLD_SIZE=", "GRADWIRE_ADDRESS=a:1", "SLURM_PROCID=0 SLURM_NTASKS=3", shell]
-    {
+    let pty = format!("{STEP} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=9");
+    assert_eq!(describe(&variables(&pty)).unwrap().unwrap().size(), Some(1));
+    for settings in [
+        "",
+        "RANK= WORLD_SIZE=",
+        "GRADWIRE_ADDRESS=a:1",
+        "PET_NNODES=2",
+        "SLURM_PROCID=0 SLURM_NTASKS=3",
+        shell,
+        &format!("{shell} SLURM_STEP_ID=-6"),
+        &pty,
+        &format!("{pty} PMI_RANK=0 PMI_SIZE=1"),
+    ] {
         assert!(read(settings).unwrap().is_none(), "{settings}");
     }
 }
@@ -143,6 +163,8 @@ fn an_error_names_the_variable() {
         ("RANK=0", "`WORLD_SIZE` is not set, though `RANK` is"),
         ("WORLD_SIZE=2", "`RANK` is not set, though `WORLD_SIZE` is"),
         ("JOB_COMPLETION_INDEX=0", "`GRADWIRE_SIZE` is not set"),
+        (&format!("{TRAIN_JOB} PET_NNODES=2:4"), "`PET_NNODES` cannot be \"2:4\""),
+        (&format!("{TRAIN_JOB} PET_MASTER_PORT="), "`PET_MASTER_PORT` is not set"),
         ("RANK=-1 WORLD_SIZE=2", "`RANK` cannot be \"-1\""),
         ("RANK=2 WORLD_SIZE=2", "`RANK` is 2, but `WORLD_SIZE` is 2"),
         ("PMI_RANK=0 PMI_SIZE=2 GRADWIRE_SIZE=3", "`GRADWIRE_SIZE` is 3, but `PMI_SIZE` is 2"),
