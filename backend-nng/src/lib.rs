@@ -4,14 +4,14 @@
 //! resend nor insist on turns. Flow control and closing come from [`gradwire_core::link::packets`].
 
 mod ffi;
-mod ipc;
 mod socket;
 
 use std::io;
+use std::os::unix::net::SocketAddr as UnixAddr;
 use std::sync::Arc;
 
 use gradwire_core::link::packets::{PacketConnection, PacketListener};
-use gradwire_core::link::{Connection, LinkAgent, Listener, Transport};
+use gradwire_core::link::{Connection, LinkAgent, Listener, SocketFile, Transport};
 use gradwire_core::{Endpoint, Runtime, async_trait};
 
 use crate::socket::Socket;
@@ -45,16 +45,17 @@ impl Transport for Nng {
         runtime: &Arc<dyn Runtime>,
         at: &Endpoint,
     ) -> io::Result<Box<dyn Listener>> {
-        match at {
-            Endpoint::Ip(address) => {
-                let (socket, listener) = Socket::listen(&**runtime, &format!("tcp://{address}"))?;
-                let mut bound = *address;
-                bound.set_port(socket::bound_port(listener)?);
-                Ok(Box::new(PacketListener::new(&**runtime, socket, Endpoint::Ip(bound))))
-            }
-            Endpoint::Local(path) => Ok(Box::new(ipc::Door::open(runtime, path)?)),
-            _ => Err(unsupported()),
+        let url = url(at)?;
+        // NNG deletes whatever is at the path and refuses connections, so the path is claimed first.
+        if let Endpoint::Local(path) = at {
+            drop(SocketFile::bind(path)?);
         }
+        let (socket, listener) = Socket::listen(&**runtime, &url)?;
+        let mut bound = at.clone();
+        if let Endpoint::Ip(address) = &mut bound {
+            address.set_port(socket::bound_port(listener)?);
+        }
+        Ok(Box::new(PacketListener::new(&**runtime, socket, bound)))
     }
 
     async fn connect(
@@ -62,18 +63,16 @@ impl Transport for Nng {
         runtime: &Arc<dyn Runtime>,
         to: &Endpoint,
     ) -> io::Result<Box<dyn Connection>> {
-        match to {
-            Endpoint::Ip(address) => dial(&**runtime, format!("tcp://{address}")).await,
-            Endpoint::Local(path) => ipc::connect(runtime, path).await,
-            _ => Err(unsupported()),
-        }
+        let socket = Socket::dial(&**runtime, url(to)?)?;
+        Ok(Box::new(PacketConnection::new(&**runtime, socket).await?))
     }
 }
 
-async fn dial(runtime: &dyn Runtime, url: String) -> io::Result<Box<dyn Connection>> {
-    Ok(Box::new(PacketConnection::new(runtime, Socket::dial(runtime, url)?).await?))
-}
-
-fn unsupported() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, "NNG needs a port or a path")
+fn url(endpoint: &Endpoint) -> io::Result<String> {
+    let Ok(path) = endpoint.local() else {
+        return Ok(format!("tcp://{}", endpoint.socket_addr()?));
+    };
+    let path = std::path::absolute(path)?;
+    UnixAddr::from_pathname(&path)?;
+    Ok(format!("ipc://{}", path.display()))
 }

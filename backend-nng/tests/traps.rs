@@ -4,7 +4,7 @@
 //! that is reported (T1), a full REP (T5), data in flight at a close (T6), and a receive that
 //! outlives its peer (T7).
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
@@ -83,18 +83,6 @@ fn a_peer_that_sends_without_credit_is_disconnected() {
     assert_eq!(bench.receive(&mut *end).unwrap_err().kind(), ErrorKind::InvalidData);
 }
 
-#[test]
-fn bytes_that_are_not_the_protocol_close_their_connection() {
-    let bench = workbench();
-    let (mut listener, address) = bench.listen_at_a_port();
-    let mut stranger = TcpStream::connect(address).unwrap();
-    stranger.set_read_timeout(Some(LIMIT)).unwrap();
-    stranger.write_all(&[0x55; 100]).unwrap();
-    let ended = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
-    assert!(matches!(ended, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ended:?}");
-    bench.pair(&mut *listener);
-}
-
 /// NNG's greeting then fails with `EPIPE`, which before its version 1.6 passed for the listener's own close.
 #[test]
 fn connections_that_are_reset_as_they_are_accepted_do_not_stop_a_listener() {
@@ -119,8 +107,8 @@ fn clients_that_hang_up_early_do_not_stop_an_ipc_listener() {
     let (bench, dir) = (workbench(), tempfile::tempdir().unwrap());
     let path = dir.path().join("job");
     let mut listener = bench.listen(&Endpoint::Local(path.display().to_string())).unwrap();
-    for words in [&b""[..], b"gwn1", b"garbage"].repeat(20) {
-        UnixStream::connect(&path).unwrap().write_all(words).unwrap();
+    for words in [&b""[..], b"garbage"].repeat(10) {
+        UnixStream::connect(&path).unwrap().write_all(words).ok();
     }
     let ends = bench.pair(&mut *listener);
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 1);

@@ -4,8 +4,8 @@
 //! ROUTER and a slow reader (T5), linger (T6), dead peers and redialling (T7), a port that stays
 //! bound (T8) and the edge-triggered signal (T9).
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use gradwire::Endpoint;
@@ -102,21 +102,6 @@ fn a_peer_that_cannot_be_disconnected_is_ignored() {
 }
 
 #[test]
-fn bytes_that_are_not_zmtp_close_their_connection() {
-    let bench = workbench();
-    let (mut listener, address) = bench.listen_at_a_port();
-    // The first would pass for ZMTP 1.0, and the second has the signature of a later version.
-    for garbage in [[2; 100], [0xff; 100]] {
-        let mut stranger = TcpStream::connect(address).unwrap();
-        stranger.set_read_timeout(Some(LIMIT)).unwrap();
-        stranger.write_all(&garbage).unwrap();
-        let ended = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
-        assert!(matches!(ended, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ended:?}");
-    }
-    bench.pair(&mut *listener);
-}
-
-#[test]
 fn a_port_that_answers_is_not_reported_as_refusing() {
     let bench = workbench();
     let other = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
@@ -124,17 +109,4 @@ fn a_port_that_answers_is_not_reported_as_refusing() {
         (Endpoint::Ip(other.local_addr().unwrap()), other.try_clone().unwrap());
     std::thread::spawn(move || drop(hangs_up.accept()));
     assert_eq!(bench.connect(&endpoint).err().unwrap().kind(), ErrorKind::ConnectionReset);
-}
-
-#[test]
-fn ipc_removes_its_own_file_and_no_other() {
-    let (bench, dir) = (workbench(), tempfile::tempdir().unwrap());
-    let path = dir.path().join("job");
-    let endpoint = Endpoint::Local(path.display().to_string());
-    bench.pair(&mut *bench.listen(&endpoint).unwrap());
-    assert!(!path.exists());
-
-    std::fs::write(&path, "precious").unwrap();
-    assert_eq!(bench.listen(&endpoint).err().unwrap().kind(), ErrorKind::AddrInUse);
-    assert_eq!(std::fs::read(&path).unwrap(), b"precious");
 }

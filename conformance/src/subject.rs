@@ -93,8 +93,8 @@ impl Subject {
     /// backend finds out by a `timeout` of its own.
     ///
     /// A dead process's connections then get that much longer to end (T7), and connecting to nobody may
-    /// fail in any way or not end at all (T8). Workers find such deaths by their silence limit, which
-    /// the suite shortens.
+    /// fail in any way or not end at all, and an endpoint need not be free before its connections have been
+    /// dropped too (T8). Workers find such deaths by their silence limit, which the suite shortens.
     #[must_use]
     pub fn noticing_deaths_within(mut self, timeout: Duration) -> Self {
         self.death_timeout = Some(timeout);

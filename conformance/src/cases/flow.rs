@@ -181,7 +181,8 @@ async fn frozen_callee(rig: &Rig, seat: Seat) -> Outcome {
 async fn peer_that_stops_reading(rig: &Rig) -> Outcome {
     let ([a, b], probe) = (rig.seats(), Probe::default());
     let b = rig.process(&b)?;
-    let a = rig.join(&a, |builder| tight(probe.serve(builder)).silence_limit(AMPLE)).await?;
+    let silence = rig.silence_for_deaths().unwrap_or(AMPLE);
+    let a = rig.join(&a, |builder| tight(probe.serve(builder)).silence_limit(silence)).await?;
     a.call("b", ECHO, 1).await?;
     b.freeze();
     let accepted = overload(&a, "b", MOST_ACCEPTED);

@@ -117,6 +117,8 @@ fn an_endpoint_is_free_at_once(rig: &Rig) -> Outcome {
     for _ in 0..rig.size(10, 200) {
         let [mut dialled, mut accepted] = port.connect(rig)?;
         dialled.pass(&mut accepted, b"hello")?;
+        // Outside the kernel, connections share their listener's socket.
+        let _kept = rig.death_timeout().is_none().then_some((dialled, accepted));
         drop(port);
         port = Port::open_at(rig, rig.runtime(), &endpoint)?;
     }
