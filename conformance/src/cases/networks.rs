@@ -12,14 +12,19 @@ use gradwire_core::{
 
 use super::probe::*;
 use super::routes::Steered;
-use crate::harness::{Case, Fault, Outcome, Rig, Seat, case, eventually, fails_with, family};
+use crate::harness::{
+    Case, Fault, Outcome, Rig, Seat, case, eventually, fails_with, family, occupy_all_threads,
+    within,
+};
 
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(a_waiting_join_says_for_whom, "NET-7").once(),
         case!(a_dialler_that_dies_is_found_dead, "NET-4").with_process(dialler),
-        case!(a_frozen_broker_is_not_held_against_a_dialler, "NET-3").with_process(broker),
+        case!(frozen_brokers_are_not_held_against_a_dialler, "NET-3").with_process(broker),
+        case!(a_dialler_that_computes_is_not_dead, "NET-1", "FAULT-15").with_process(busy_dialler),
         case!(a_dialler_dials_back, "NET-1"),
+        case!(a_dialler_joins_through_any_member, "NET-1"),
         case!(a_dialler_outlives_a_broken_link, "NET-1").with_faults(),
         case!(two_diallers_fail_with_the_cause, "NET-2"),
         case!(many_diallers_meet_and_shut_down, "NET-2"),
@@ -51,6 +56,46 @@ async fn a_dialler_dials_back(rig: &Rig) -> Outcome {
     let visitor = rig.builder("visitor").join(group).await?;
     assert_eq!(visitor.call("c", WHO, ()).await?, "c");
     Ok(visitor.shutdown().await?)
+}
+
+/// Says when it has joined, with every thread of its runtime taken for longer than the silence limit.
+async fn busy_dialler(rig: &Rig, seat: Seat) -> Outcome {
+    let _worker = rig.join(&seat, |builder| Probe::default().serve(builder).dial_only()).await?;
+    rig.parent().receive::<()>().await?;
+    let _busy = occupy_all_threads(&*rig.runtime());
+    rig.parent().send(&())?;
+    within(2 * SILENCE, std::future::pending::<()>()).await;
+    Ok(())
+}
+
+async fn a_dialler_that_computes_is_not_dead(rig: &Rig) -> Outcome {
+    let [a, b, c] = rig.seats();
+    let process = rig.process(&c)?;
+    let start = |seat| rig.join(seat, |builder| builder.silence_limit(SILENCE));
+    let (a, b) = join(start(&a), start(&b)).await;
+    process.send(&a.map(drop)?)?;
+    process.receive::<()>().await?;
+    assert_eq!(b?.call("c", ECHO, 1).await?, 1);
+    Ok(())
+}
+
+/// The leader has to welcome one whose only link is to a high rank.
+async fn a_dialler_joins_through_any_member(rig: &Rig) -> Outcome {
+    let seats = rig.seats::<6>().map(Seat::elastic);
+    let door = rig.reserved_address()?;
+    let start = |seat: &Seat| {
+        let builder = rig.builder(&seat.name()).silence_limit(AMPLE);
+        rig.start(if seat.rank == 5 { builder.listen(door.clone()) } else { builder }, seat.group())
+    };
+    let members = join_all(seats.iter().map(start)).await?;
+    let late = Seat { rank: 6, ..seats[0].clone() };
+    let builder = Probe::default().serve(rig.builder("late")).dial_only().silence_limit(AMPLE);
+    let newcomer = rig.start(builder, late.group_at(door)).await?;
+    assert_eq!(members[1].call("late", WHO, ()).await?, "late");
+    for worker in [&newcomer].into_iter().chain(members.iter().rev()) {
+        worker.shutdown().await?;
+    }
+    Ok(())
 }
 
 async fn a_dialler_outlives_a_broken_link(rig: &Rig) -> Outcome {
@@ -117,16 +162,19 @@ async fn broker(rig: &Rig, seat: Seat) -> Outcome {
     rig.join(&seat, |builder| builder).await.map(drop)
 }
 
-async fn a_frozen_broker_is_not_held_against_a_dialler(rig: &Rig) -> Outcome {
-    let ([first, seats @ ..], probe) = (rig.seats::<4>(), Probe::default());
-    let process = rig.process(&first)?;
+/// They go silent together, as with their machine, and the caller finds that out sooner than the dialler could.
+async fn frozen_brokers_are_not_held_against_a_dialler(rig: &Rig) -> Outcome {
+    let (seats, probe) = (rig.seats::<5>(), Probe::default());
+    let (brokers, seats) = seats.split_at(3);
+    let processes = brokers.iter().map(|seat| rig.process(seat)).collect::<Outcome<Vec<_>>>()?;
     let start = |seat: &Seat| {
-        let builder = configure(&probe, &[3], seat.rank, rig.builder(&seat.name()));
-        rig.start(builder.silence_limit(2 * SILENCE), seat.group())
+        let builder = configure(&probe, &[4], seat.rank, rig.builder(&seat.name()));
+        rig.start(builder.silence_limit(SILENCE), seat.group())
     };
     let workers = join_all(seats.iter().map(start)).await?;
-    process.freeze();
-    assert_eq!(workers[1].call("d", WHO, ()).await?, "d");
+    join_all((0..3u32).map(|rank| workers[0].snapshot_of(rank))).await?;
+    processes.iter().for_each(|process| process.freeze());
+    assert_eq!(workers[0].call("e", WHO, ()).await?, "e");
     Ok(())
 }
 

@@ -122,7 +122,17 @@ impl Port {
 
     pub(super) fn open_at(rig: &Rig, runtime: Arc<dyn Runtime>, at: &Endpoint) -> Outcome<Self> {
         let poller = Poller::new(Polling::Forgiving);
-        let listener = poller.finish("`listen`", rig.transport()?.listen(&runtime, at))??;
+        let listener = poller.finish("`listen`", rig.transport()?.listen(&runtime, at))?;
+        let listener = listener.map_err(|error| {
+            let advice = match error.kind() {
+                io::ErrorKind::InvalidInput => ". Say where it listens with `Subject::meeting_at`",
+                io::ErrorKind::AddrInUse => {
+                    ". By T8 a dropped listener's endpoint is free: for a path, see `SocketFile`"
+                }
+                _ => "",
+            };
+            format!("`listen` at {at:?} failed: {error}{advice}")
+        })?;
         Ok(Self { listener, poller, runtime })
     }
 

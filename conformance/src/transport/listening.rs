@@ -1,6 +1,7 @@
 //! T1 and T8: endpoints, and the connections made at them.
 
 use std::io::ErrorKind::{ConnectionRefused, NotFound};
+use std::net::Ipv4Addr;
 use std::thread;
 
 use futures_util::future::try_join_all;
@@ -13,6 +14,7 @@ use crate::harness::{Case, Outcome, Rig};
 pub(super) fn cases() -> Vec<Case> {
     cases![
         T1: each_connect_gives_one_connection,
+        T1: the_default_endpoint_works,
         T1: connections_end_one_by_one,
         T1: abandoned_attempts_keep_nobody_out,
         T8: connecting_to_nobody_is_refused,
@@ -49,6 +51,12 @@ fn each_connect_gives_one_connection(rig: &Rig) -> Outcome {
             end.expect(&[number])
         })
     })
+}
+
+fn the_default_endpoint_works(rig: &Rig) -> Outcome {
+    let at = rig.transport()?.default_endpoint(Ipv4Addr::LOCALHOST.into(), fastrand::u64(..));
+    let port = Port::open_at(rig, rig.runtime(), &at);
+    port.map_err(|how| format!("`default_endpoint` is of no use: {how}"))?.connect(rig).map(drop)
 }
 
 fn connections_end_one_by_one(rig: &Rig) -> Outcome {

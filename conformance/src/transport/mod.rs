@@ -11,7 +11,7 @@ mod workbench;
 
 use std::any::Any;
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gradwire_core::Failure;
 pub use workbench::Workbench;
@@ -40,7 +40,7 @@ impl Rule {
             Err(panic) if is_for_want_of_tokio(&*panic) => Err(T9.broken(format_args!(
                 "the transport needs tokio's context, but is called from any thread. {OWN_REACTOR}"
             ))),
-            Err(panic) => resume_unwind(panic),
+            Err(_) => Err(self.broken("something panicked, as shown above")),
         };
         Case::new(name, self.0, judged).needs_transport()
     }

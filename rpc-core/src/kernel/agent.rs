@@ -135,7 +135,7 @@ pub struct AgentConfig {
     /// The host to give to peers in place of the one that it listens on.
     pub advertise: Option<String>,
     /// The port to give to peers, in the first address that has one.
-    pub advertised_port: Option<u16>,
+    pub advertise_port: Option<u16>,
     /// Whether nobody can connect to it. An agent that can do without then listens nowhere, and gives no address.
     pub dial_only: bool,
     /// The secret that peers must prove.

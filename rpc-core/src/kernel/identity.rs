@@ -103,12 +103,12 @@ pub struct Contact {
     pub addresses: Vec<Address>,
     /// Whether it has said that it listens nowhere.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) only_dials: bool,
+    pub(crate) dial_only: bool,
 }
 
 impl Contact {
     /// Says that `worker` listens at `addresses`.
     pub fn new(worker: WorkerInfo, addresses: Vec<Address>) -> Self {
-        Self { worker, addresses, only_dials: false }
+        Self { worker, addresses, dial_only: false }
     }
 }

@@ -15,6 +15,8 @@ pub struct SocketFile(PathBuf);
 
 impl SocketFile {
     /// Listens at `path`. A socket that a dead process left there is replaced, and nothing else is.
+    ///
+    /// The socket blocks until it is told not to.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<(Self, Socket)> {
         let path = std::path::absolute(path)?;
         let listener = match UnixListener::bind(&path) {

@@ -30,7 +30,7 @@ pub(crate) struct PeerState {
     /// Whether a request has gone to it, so that the agent will report its end.
     pub(crate) watched: AtomicBool,
     /// Whether it is a member that listens nowhere.
-    pub(crate) only_dials: AtomicBool,
+    pub(crate) dial_only: AtomicBool,
     pub(crate) backlog: Backlog,
     state: Mutex<State>,
 }
@@ -73,7 +73,7 @@ impl PeerState {
             departure: OnceLock::new(),
             superseded: AtomicBool::new(false),
             departure_recorded: AtomicBool::new(false),
-            only_dials: AtomicBool::new(false),
+            dial_only: AtomicBool::new(false),
             watched: AtomicBool::new(false),
             backlog: Backlog::default(),
             state: Mutex::default(),

@@ -270,7 +270,7 @@ impl Builder {
         group.validate()?;
         self.validate()?;
         self.network.complete(&group)?;
-        let (advertise, advertised_port) = self.network.advertised()?;
+        let (advertise, advertise_port) = self.network.advertised()?;
         let runtime = match (self.runtime.take(), &self.defaults) {
             (Some(runtime), _) => runtime,
             (None, Some(defaults)) => defaults.runtime()?,
@@ -291,7 +291,7 @@ impl Builder {
             listen: self.network.listen,
             interface: Ipv4Addr::LOCALHOST.into(),
             advertise,
-            advertised_port,
+            advertise_port,
             dial_only: self.network.dial_only,
             key: self.key,
             allow_strangers: self.allow_strangers,

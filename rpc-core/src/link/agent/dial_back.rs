@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use futures_util::future::select;
+use futures_util::future::{join_all, select};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +25,7 @@ use crate::kernel::runtime::Backoff;
 /// Requests of this kind are for the agent itself.
 pub(super) const KIND: &str = "gradwire.link.dial";
 
-/// How many are asked, since the two may not agree on who is alive.
+/// How many are asked first, since the two may not agree on who is alive.
 const BROKERS: usize = 3;
 
 #[derive(Serialize, Deserialize)]
@@ -36,6 +36,7 @@ struct Invitation {
 
 #[derive(Serialize, Deserialize)]
 enum Answer {
+    /// The dialler lives, and has been asked.
     Dialling,
     /// The dialler has said goodbye, with this cause.
     Left(Option<Error>),
@@ -49,13 +50,17 @@ pub(super) fn impossible(hub: &Hub, peer: &WorkerInfo) -> Error {
     ))
 }
 
+/// Several may have gone silent at once, with their machine, so it does not wait for each to be found dead.
 pub(super) fn keep_link_to_broker(hub: &Arc<Hub>) {
-    if hub.contact.only_dials && hub.leaving.get().is_none() {
-        hub.lowest_listeners(1).iter().for_each(|peer| drop(peer.link(hub)));
+    let is_responsive = |link: Arc<Link>| {
+        link.silent_for() < hub.config.silence_limit / if link.is_open() { 4 } else { 20 }
+    };
+    if hub.contact.dial_only && hub.leaving.get().is_none() {
+        hub.listeners_by_rank().iter().any(|peer| peer.link(hub).is_ok_and(is_responsive));
     }
 }
 
-/// Asks until the peer has dialled. The watchdog ends `link` if that takes longer than the silence limit.
+/// Asks until the peer has dialled. The watchdog ends `link` if nobody hears of the peer for the silence limit.
 pub(super) async fn invite(link: Arc<Link>) {
     let (hub, limit) = (&link.hub, link.hub.config.silence_limit);
     let invitation =
@@ -63,32 +68,37 @@ pub(super) async fn invite(link: Arc<Link>) {
     let keep_asking = async {
         let mut backoff = Backoff::new(Duration::from_millis(20).min(limit / 8), limit / 8);
         while !link.is_open() {
-            let mut failure = "there is nobody to ask it to".to_owned();
-            for broker in hub.lowest_listeners(BROKERS) {
-                match ask(hub, &broker, &invitation).await {
-                    Ok(Answer::Dialling) => {
-                        failure = "it has been asked to".to_owned();
-                        break;
-                    }
-                    Ok(Answer::Left(cause)) if !link.is_open() => {
-                        return link.close(Ending::Goodbye(cause));
-                    }
-                    Ok(Answer::Left(_)) => return,
-                    Ok(Answer::Failed(error)) => failure = error.message().to_owned(),
-                    // The silence is the broker's, which will be found dead in its turn.
-                    Err(error) if error.kind() == ErrorKind::Timeout => {
-                        link.heard.store(true, Relaxed);
-                        break;
-                    }
-                    Err(error) => failure = error.message().to_owned(),
+            match ask_around(hub, &invitation).await {
+                Answer::Dialling => link.heard.store(true, Relaxed),
+                Answer::Left(_) if link.is_open() => {}
+                Answer::Left(cause) => return link.close(Ending::Goodbye(cause)),
+                Answer::Failed(error) => {
+                    link.peer.note_failure(Some(error.context("it only dials, and has not")));
                 }
             }
-            let failure = format!("it only dials, and has not: {failure}");
-            link.peer.note_failure(Some(Error::new(ErrorKind::Connection, failure)));
             backoff.pause(hub.runtime()).await;
         }
     };
     select(pin!(link.closed.wait()), pin!(keep_asking)).await;
+}
+
+async fn ask_around(hub: &Arc<Hub>, invitation: &Invitation) -> Answer {
+    let listeners = hub.listeners_by_rank();
+    let (brokers, others) = listeners.split_at(BROKERS.min(listeners.len()));
+    let mut failure = Error::new(ErrorKind::Connection, "there is nobody to ask it to");
+    for broker in brokers {
+        match ask(hub, broker, invitation).await {
+            // The silence is the broker's, which will be found dead in its turn.
+            Err(error) if error.kind() == ErrorKind::Timeout => return Answer::Dialling,
+            Ok(Answer::Failed(error)) | Err(error) => failure = error,
+            Ok(answer) => return answer,
+        }
+    }
+    // A newcomer knows only the member through which it is joining.
+    let linked = others.iter().filter(|peer| peer.links().iter().any(|link| link.is_open()));
+    let answers = join_all(linked.map(|peer| ask(hub, peer, invitation))).await;
+    let mut answers = answers.into_iter().flatten();
+    answers.find(|answer| !matches!(answer, Answer::Failed(_))).unwrap_or(Answer::Failed(failure))
 }
 
 async fn ask(hub: &Arc<Hub>, whom: &Arc<Peer>, invitation: &Invitation) -> Result<Answer> {
@@ -125,7 +135,11 @@ async fn pass_on(hub: &Hub, invitation: &Invitation) -> Result<Answer> {
         dialler.gone().unwrap_or_else(|| Error::new(ErrorKind::Connection, unlinked))
     })?;
     // Shorter than the asker's own wait, so that it can tell whose silence this is.
-    call(link, invitation, hub.runtime().now() + hub.config.silence_limit / 4).await
+    match call(link, invitation, hub.runtime().now() + hub.config.silence_limit / 4).await {
+        // It is computing. Were it frozen, that link would soon end.
+        Err(error) if error.kind() == ErrorKind::Timeout => Ok(Answer::Dialling),
+        answer => answer,
+    }
 }
 
 fn encode(kind: &str, value: &impl Serialize) -> Result<Message> {

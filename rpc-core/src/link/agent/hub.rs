@@ -84,7 +84,7 @@ impl Hub {
     ) -> Arc<Self> {
         Arc::new(Self {
             contact: Contact {
-                only_dials: config.dial_only,
+                dial_only: config.dial_only,
                 ..Contact::new(config.worker.clone(), addresses)
             },
             budgets: Arc::new(Budgets::new(config.limits)),
@@ -172,16 +172,15 @@ impl Hub {
         })
     }
 
-    /// The other workers that can be dialled and are not gone, by rank.
-    pub(super) fn lowest_listeners(&self, most: usize) -> Vec<Arc<Peer>> {
+    /// The other workers that can be dialled and are not gone.
+    pub(super) fn listeners_by_rank(&self) -> Vec<Arc<Peer>> {
         let mut peers: Vec<_> = self.peers.read().known.values().cloned().collect();
         peers.retain(|peer| {
-            !peer.contact.only_dials
+            !peer.contact.dial_only
                 && peer.contact.worker != self.config.worker
                 && peer.gone().is_none()
         });
         peers.sort_by(|a, b| a.contact.worker.cmp(&b.contact.worker));
-        peers.truncate(most);
         peers
     }
 

@@ -73,7 +73,7 @@ pub(super) async fn start_all(
         }
     }
     let mut with_ports = started.iter_mut().filter(|it| it.address.host_and_port().is_some());
-    if let Some((port, first)) = config.advertised_port.zip(with_ports.next()) {
+    if let Some((port, first)) = config.advertise_port.zip(with_ports.next()) {
         first.address = first.address.clone().on_port(port);
     }
     if started.is_empty() { Err(failure) } else { Ok(started) }

@@ -117,8 +117,8 @@ impl Peer {
         if let Some(error) = &state.gone {
             return Err(error.clone());
         }
-        if self.contact.only_dials && self.contact.worker != hub.config.worker {
-            if hub.contact.only_dials {
+        if self.contact.dial_only && self.contact.worker != hub.config.worker {
+            if hub.contact.dial_only {
                 return Err(dial_back::impossible(hub, &self.contact.worker));
             }
             let link = Link::new(hub, self, Side::Accepted, silence)?;

@@ -120,7 +120,7 @@ fn config(worker: WorkerInfo, nonce: u8, key: Option<&str>) -> AgentConfig {
         listen: Vec::new(),
         interface: Ipv4Addr::LOCALHOST.into(),
         advertise: None,
-        advertised_port: None,
+        advertise_port: None,
         dial_only: false,
         key: key.map(Key::new),
         allow_strangers: false,

@@ -98,7 +98,7 @@ impl Joining<'_> {
     /// Has the worker listen where others look for it.
     async fn listen_at(&self, known_as: Address, config: &mut AgentConfig) -> Result<()> {
         let (address, runtime) = (take_address(known_as, config), self.group.runtime());
-        let mut own = self.persist(|| Resolved::own(address.clone(), runtime)).await?;
+        let mut own = self.persist_alone(|| Resolved::own(address.clone(), runtime)).await?;
         self.widen(&mut own, config);
         config.interface = own.interface().unwrap_or(config.interface);
         config.listen.insert(0, own.into_address());
@@ -114,11 +114,15 @@ impl Joining<'_> {
         };
         let (interface, mut meeting) = self.persist(locate).await?;
         config.interface = interface;
+        let mut is_everywhere = true;
         if let Some(told) = config.listen.iter().position(|it| it.host_and_port().is_some()) {
-            let mut own = Resolved::new(config.listen[told].clone(), runtime).await?;
+            let address = config.listen[told].clone();
+            let mut own = self.persist_alone(|| Resolved::own(address.clone(), runtime)).await?;
+            is_everywhere = own.interface().is_some_and(|ip| ip.is_unspecified());
             self.widen(&mut own, config);
             config.listen[told] = own.into_address();
-        } else if self.widen(&mut meeting, config) {
+        }
+        if is_everywhere && self.widen(&mut meeting, config) {
             config.interface = meeting.interface().unwrap_or(interface);
         }
         Ok(())
@@ -148,7 +152,7 @@ impl Joining<'_> {
         let own = self.start_agent(config).await?;
         self.turn.store(0, Ordering::Relaxed);
         let cut_off = self.deadline.map(|deadline| deadline + VERDICT_GRACE);
-        let attempts = pin!(self.persist_until(cut_off, || self.attempt(&own)));
+        let attempts = pin!(self.persist_until(cut_off, true, || self.attempt(&own)));
         // The welcome need not come from the one that was asked.
         select(pin!(self.group.joined()), attempts).await.factor_first().0?;
         // An address with a port serves newcomers on other hosts too.
@@ -197,8 +201,8 @@ impl Joining<'_> {
         let dial_only = config.dial_only;
         let addresses = group.agent.start(config, self.callback.clone()).await?;
         let process = self.is_elastic.then(|| runtime.process()).flatten();
-        let only_dials = dial_only && addresses.is_empty();
-        let contact = Contact { only_dials, ..Contact::new(group.info.clone(), addresses) };
+        let dial_only = dial_only && addresses.is_empty();
+        let contact = Contact { dial_only, ..Contact::new(group.info.clone(), addresses) };
         Ok(Member { contact, process })
     }
 
@@ -206,7 +210,15 @@ impl Joining<'_> {
         &self,
         attempt: impl Fn() -> F,
     ) -> Result<T> {
-        self.persist_until(self.deadline, attempt).await
+        self.persist_until(self.deadline, !self.description.is_host(), attempt).await
+    }
+
+    /// The same for a step in which the host has no part.
+    async fn persist_alone<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        self.persist_until(self.deadline, false, attempt).await
     }
 
     /// Tries until something other than a connection fails, or the join timeout ends. An attempt
@@ -214,6 +226,7 @@ impl Joining<'_> {
     async fn persist_until<T, F: Future<Output = Result<T>>>(
         &self,
         cut_off: Option<Instant>,
+        needs_host: bool,
         attempt: impl Fn() -> F,
     ) -> Result<T> {
         let runtime = self.group.runtime();
@@ -230,9 +243,9 @@ impl Joining<'_> {
                 None => "there is no answer".to_owned(),
             };
             let host = self.description.is_founder.map_or("rank 0, its host", |_| "its host");
-            let obstacle = match self.description.is_host() {
-                true => cause.clone(),
-                false => format!("missing is {host}: {cause}"),
+            let obstacle = match needs_host {
+                true => format!("missing is {host}: {cause}"),
+                false => cause.clone(),
             };
             self.progress.note(Obstacle::Described(obstacle.clone()));
             until(runtime, self.deadline, backoff.pause(runtime)).await;

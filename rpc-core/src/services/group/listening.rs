@@ -111,5 +111,5 @@ pub(super) fn take_address(known_as: Address, config: &mut AgentConfig) -> Addre
         config.advertise.get_or_insert_with(|| public.to_owned());
     }
     let address = known_as.on_host(host);
-    if port != 0 && config.advertised_port.is_some() { address.on_port(port) } else { address }
+    if port != 0 && config.advertise_port.is_some() { address.on_port(port) } else { address }
 }

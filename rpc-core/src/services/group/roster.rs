@@ -50,7 +50,7 @@ pub(super) fn add(group: &GroupState, contact: Contact) {
 fn introduce(group: &GroupState, contact: &Contact) -> bool {
     group.agent.add_contact(contact.clone());
     let peer = group.peers.get_or_insert(&contact.worker);
-    peer.only_dials.store(contact.only_dials, Ordering::SeqCst);
+    peer.dial_only.store(contact.dial_only, Ordering::SeqCst);
     !peer.departure_recorded.load(Ordering::SeqCst)
 }
 

@@ -74,8 +74,7 @@ impl Set {
         let position = members.iter().position(|member| member.info == *me).ok_or_else(|| {
             Error::invalid(format!("{me} is not among the workers that are to meet"))
         })?;
-        let mut diallers =
-            members.iter().filter(|it| it.only_dials.load(SeqCst)).map(|it| &it.info);
+        let mut diallers = members.iter().filter(|it| it.dial_only.load(SeqCst)).map(|it| &it.info);
         let two_diallers = diallers.next().zip(diallers.next());
         let defect = two_diallers.filter(|(first, _)| **first == members[0].info).map(|(a, b)| {
             Error::invalid(format!(

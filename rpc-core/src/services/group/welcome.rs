@@ -27,7 +27,7 @@ pub(super) fn serve(group: &Arc<GroupState>, functions: &mut Functions) {
 pub(super) async fn found(group: &Arc<GroupState>, members: Arc<[Member]>) {
     accept(group, &members);
     // Each has a link to the host, whatever else it can reach.
-    let unreached = match members.iter().any(|member| member.contact.only_dials) {
+    let unreached = match members.iter().any(|member| member.contact.dial_only) {
         true => Vec::from_iter(1..members.len()),
         false => spread(group, &members).await,
     };
