@@ -38,7 +38,7 @@ struct State {
 }
 
 impl Reply {
-    /// `call` must wake only once, when it ends, as an `RpcFuture` does.
+    /// `call` must wake only once, when it ends, as an `RpcFuture` does in the background.
     pub(crate) fn new<T>(
         worker: &gradwire::Worker,
         call: impl Future<Output = Result<T>> + Send + 'static,

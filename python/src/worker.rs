@@ -149,7 +149,7 @@ impl Worker {
         settle: &Bound<'_, PyAny>,
     ) -> PyResult<Reply> {
         let start = |worker: &gradwire::Worker, to: Target<'_>| {
-            accepted(worker.call(to, CALL, request.clone()))
+            accepted(worker.call(to, CALL, request.clone()).in_background())
         };
         let call = self.start(settle.py(), route, request.has_streams(), start)?;
         check_sendable(settle.py(), &call)?;
@@ -165,7 +165,7 @@ impl Worker {
     ) -> PyResult<Reply> {
         let function = named(&route.1);
         let start = |worker: &gradwire::Worker, to: Target<'_>| {
-            accepted(worker.call(to, function, request.0.clone()))
+            accepted(worker.call(to, function, request.0.clone()).in_background())
         };
         let call = self.start(settle.py(), route, false, start)?;
         check_sendable(settle.py(), &call)?;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -164,12 +165,14 @@ pub struct Request {
     pub priority: Priority,
     /// Whether the caller blocks a thread on it, and so waits where another would be overloaded.
     pub patient: bool,
+    /// Whether its future will be polled, and so can [read the reply](OpenCall::read_reply).
+    pub(crate) is_awaited: bool,
 }
 
 impl Request {
     /// A top-level request with no deadline.
     pub fn new(to: WorkerInfo, message: Message) -> Self {
-        Self { to, message, deadline: None, priority: Priority::TopLevel, patient: false }
+        Self { to, message, deadline: None, priority: Priority::TopLevel, patient: false, is_awaited: false }
     }
 }
 
@@ -224,18 +227,59 @@ impl fmt::Debug for Completion {
 
 /// Cancels one call. Dropping it, or using it after the call has ended, does nothing.
 #[derive(Default)]
-pub struct Canceller(Option<Box<dyn FnOnce() + Send + Sync>>);
+pub struct Canceller(Option<Cancel>);
+
+enum Cancel {
+    By(Box<dyn FnOnce() + Send + Sync>),
+    OnLink { link: Arc<dyn OpenCall>, id: u64, reads_reply: bool },
+}
+
+/// What a link does for the future of one of its calls.
+pub(crate) trait OpenCall: Send + Sync {
+    fn cancel(self: Arc<Self>, id: u64);
+
+    /// Looks for the reply on this thread, briefly. It gives `true` if the call has ended or `waker` is
+    /// to be woken for another look, and `false` if it leaves the rest to the link's own task.
+    fn read_reply(self: Arc<Self>, id: u64, waker: &Waker) -> bool;
+
+    /// Hears that the future will not look after all.
+    fn leave_to_driver(&self);
+}
 
 impl Canceller {
     /// Cancels by calling `cancel`. The default cancels nothing.
     pub fn new(cancel: impl FnOnce() + Send + Sync + 'static) -> Self {
-        Self(Some(Box::new(cancel)))
+        Self(Some(Cancel::By(Box::new(cancel))))
+    }
+
+    pub(crate) fn on_link(link: Arc<dyn OpenCall>, id: u64, reads_reply: bool) -> Self {
+        Self(Some(Cancel::OnLink { link, id, reads_reply }))
     }
 
     /// Cancels the call.
     pub fn cancel(self) {
-        if let Some(cancel) = self.0 {
-            cancel();
+        match self.0 {
+            Some(Cancel::By(cancel)) => cancel(),
+            Some(Cancel::OnLink { link, id, .. }) => link.cancel(id),
+            None => {}
+        }
+    }
+
+    pub(super) fn reads_reply(&self) -> bool {
+        matches!(self.0, Some(Cancel::OnLink { reads_reply: true, .. }))
+    }
+
+    pub(super) fn read_reply(&mut self, waker: &Waker) {
+        if let Some(Cancel::OnLink { link, id, reads_reply }) = &mut self.0 {
+            *reads_reply = link.clone().read_reply(*id, waker);
+        }
+    }
+
+    pub(super) fn leave_to_driver(&mut self) {
+        if let Some(Cancel::OnLink { link, reads_reply, .. }) = &mut self.0
+            && std::mem::take(reads_reply)
+        {
+            link.leave_to_driver();
         }
     }
 }

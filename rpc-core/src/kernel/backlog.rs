@@ -70,7 +70,7 @@ impl Backlog {
 }
 
 fn limit(limits: &Limits) -> usize {
-    limits.credit_bytes.saturating_mul(LIMIT_IN_CREDITS)
+    limits.base_credit().saturating_mul(LIMIT_IN_CREDITS)
 }
 
 impl Replies {

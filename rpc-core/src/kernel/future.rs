@@ -64,8 +64,18 @@ impl<T> RpcFuture<T> {
     /// Lets the work run with nobody waiting for it. `sync` and shutdown still wait for it.
     ///
     /// A call keeps its own timeout, but no longer ends with the request that made it.
-    pub fn detach(mut self) {
-        self.canceller = None;
+    pub fn detach(self) {
+        self.in_background().canceller = None;
+    }
+
+    /// Has the worker's own tasks receive the reply, so that polling this future does no work, and its
+    /// waker is woken only when the call has ended.
+    ///
+    /// Otherwise a caller that makes one call after another reads and decodes each reply itself, as it
+    /// polls. That is quicker, but wrong under a lock that others need, such as a host language's.
+    pub fn in_background(mut self) -> Self {
+        self.canceller.iter_mut().for_each(Canceller::leave_to_driver);
+        self
     }
 
     /// Blocks this thread until the work has ended.
@@ -123,6 +133,12 @@ impl<T> Future for RpcFuture<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        let Self { receiver, canceller, .. } = &mut *self;
+        if let Some(call) = canceller.as_mut().filter(|call| call.reads_reply())
+            && receiver.stop_listening()
+        {
+            RequestState::default().enter(|| call.read_reply(cx.waker()));
+        }
         let outcome = std::task::ready!(self.receiver.poll_unpin(cx));
         self.canceller = None;
         Poll::Ready(outcome)
@@ -239,13 +255,18 @@ fn block_until<T>(deadline: Option<Instant>, future: impl Future<Output = T>) ->
     }
     let sleeper = Arc::new(Sleeper { thread: thread::current(), woken: AtomicBool::new(false) });
     let waker = Waker::from(sleeper.clone());
-    let (mut future, mut aside) = (pin!(future), None);
+    // A future that keeps waking itself gets one more poll after the deadline.
+    let (mut future, mut aside, mut is_late) = (pin!(future), None, false);
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }
         aside = aside.or_else(Pool::step_aside);
-        let spin_until = Instant::now() + SPIN_BEFORE_PARKING;
+        let now = Instant::now();
+        if deadline.is_some_and(|deadline| deadline <= now) && std::mem::replace(&mut is_late, true) {
+            return None;
+        }
+        let spin_until = now + SPIN_BEFORE_PARKING;
         while !sleeper.woken.swap(false, Ordering::Acquire) {
             let now = Instant::now();
             match deadline {
@@ -315,6 +336,17 @@ impl<T> Promise<T> {
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
         self.settle(|| Err(Self::lost()));
+    }
+}
+
+impl<T> Receiver<T> {
+    /// Forgets the waker until the next poll, and says whether the outcome is yet to come.
+    fn stop_listening(&self) -> bool {
+        let mut slot = self.0.lock();
+        let Slot::Waiting(waker) = &mut *slot else { return false };
+        let stale = waker.take();
+        drop((slot, stale));
+        true
     }
 }
 

@@ -59,6 +59,17 @@ impl RequestState {
         CURRENT.get()
     }
 
+    pub(crate) fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Restore(RequestState);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
+        }
+        let _outer = Restore(CURRENT.replace(self));
+        work()
+    }
+
     /// How the blocking work that this leads to is to compete for threads.
     pub(crate) fn thread_priority(self) -> Priority {
         if self.nested || self.holds_thread { Priority::Nested } else { Priority::TopLevel }

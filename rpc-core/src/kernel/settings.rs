@@ -6,6 +6,13 @@ use super::message::{Headers, Message, MessageKind};
 /// What a request costs in credit over its bytes: about what it takes to keep track of it.
 pub(crate) const REQUEST_OVERHEAD: usize = 512;
 
+const DEFAULT_CREDIT_BYTES: usize = 64 << 20;
+
+/// What a short link uses of `credit_bytes`. A program that has chosen a number gets all of it.
+pub(crate) fn base_credit(credit_bytes: usize) -> usize {
+    if credit_bytes == DEFAULT_CREDIT_BYTES { DEFAULT_CREDIT_BYTES / 4 } else { credit_bytes }
+}
+
 /// Bounds on what a worker sends, queues and accepts.
 ///
 /// Small and large requests are counted apart against `credit_bytes`, `queue_bytes` and
@@ -23,7 +30,9 @@ pub struct Limits {
     /// The most buffers in one message. The default, which is also the greatest, is 65,536.
     pub buffers: usize,
     /// How many bytes of requests one peer may send ahead of their handlers' start. One larger
-    /// request passes alone. The default is 16 MiB, and the least 256 KiB.
+    /// request passes alone. The least is 256 KiB.
+    ///
+    /// The default is 64 MiB, of which a peer uses 16 MiB, and more only as far as a long link needs it.
     pub credit_bytes: usize,
     /// How many bytes of requests may wait for one peer's credit before further calls fail as
     /// overloaded. The default is 512 MiB.
@@ -49,7 +58,7 @@ impl Default for Limits {
         Self {
             message_bytes: usize::try_from(8u64 << 30).unwrap_or(usize::MAX),
             buffers: Self::MAX_BUFFERS,
-            credit_bytes: 16 << 20,
+            credit_bytes: DEFAULT_CREDIT_BYTES,
             queue_bytes: 512 << 20,
             handler_bytes: 128 << 20,
             nested_bytes: 1 << 30,
@@ -62,6 +71,10 @@ impl Default for Limits {
 impl Limits {
     pub(crate) const MAX_BUFFERS: usize = 1 << 16;
     pub(crate) const MIN_CREDIT_BYTES: usize = 256 << 10;
+
+    pub(crate) fn base_credit(&self) -> usize {
+        base_credit(self.credit_bytes)
+    }
 
     /// Fails, naming the limit, if `message` may not be sent or accepted.
     #[inline]

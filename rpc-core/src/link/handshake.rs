@@ -38,6 +38,9 @@ pub(super) struct Introduction {
     pub(super) wanted: Option<Incarnation>,
     /// The additions to this version that the sender understands. Unknown ones are ignored.
     features: Vec<String>,
+    /// How long its receiver waited for it.
+    #[serde(skip)]
+    pub(super) round_trip: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,6 +71,7 @@ impl Introduction {
             silence_limit,
             wanted,
             features: Vec::new(),
+            round_trip: Duration::ZERO,
         }
     }
 

@@ -104,7 +104,9 @@ async fn examine(
     shortage: Option<Error>,
 ) -> Result<Option<Introduction>> {
     let mut handshake = Handshake::greet(connection, &hub.config, false).await?;
-    let theirs: Introduction = handshake.hear().await?;
+    let greeted = hub.runtime().now();
+    let mut theirs: Introduction = handshake.hear().await?;
+    theirs.round_trip = hub.runtime().now().saturating_duration_since(greeted);
     let verdict = match (judge(hub, &theirs), shortage) {
         (Verdict::Welcome(_), Some(shortage)) => Verdict::Refused(shortage),
         (verdict, _) => verdict,

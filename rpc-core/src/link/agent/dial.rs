@@ -69,7 +69,7 @@ async fn try_each_transport(link: &Arc<Link>) -> Option<Error> {
                     tracing::info!(peer = %worker, %address, %error, "a better transport cannot reach the peer");
                 }
                 link.peer.note_failure(None);
-                link.open(connection, theirs.credit_bytes, theirs.silence_limit);
+                link.open(connection, theirs.credit_bytes, theirs.silence_limit, theirs.round_trip);
             }
             Attempt::Leaving(cause) => link.close(Ending::Goodbye(cause)),
             Attempt::Refused(error) => link.close(Ending::Dead(error.message().to_owned())),
@@ -159,9 +159,11 @@ async fn attempt(
             Err(cause) => return Err(unreachable(&cause)),
         };
         let mut handshake = Handshake::greet(&mut *connection, &hub.config, true).await?;
+        let asked = hub.runtime().now();
         handshake.tell(&Introduction::new(&hub.config, hub.contact.clone(), wanted)).await?;
         Ok(match handshake.hear().await? {
-            Verdict::Welcome(theirs) => {
+            Verdict::Welcome(mut theirs) => {
+                theirs.round_trip = hub.runtime().now().saturating_duration_since(asked);
                 theirs.check(&hub.config).map(|()| Attempt::Welcomed(connection, theirs))?
             }
             Verdict::SomeoneElse => {

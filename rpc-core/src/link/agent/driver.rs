@@ -17,14 +17,17 @@ pub(super) struct Driver {
     timer: Option<(Instant, BoxFuture<'static, ()>)>,
     polling: Polling,
     latest_call: Option<u64>,
+    /// Fires when it is to see whether callers are still reading for themselves.
+    lease: Option<BoxFuture<'static, ()>>,
     is_replaced: bool,
 }
 
 impl Driver {
     pub(super) fn new(link: Arc<Link>) -> Self {
         link.is_polling.store(false, SeqCst);
+        link.callers.is_driver_standing_by.store(false, SeqCst);
         let polling = Polling::new(link.hub.config.polling);
-        Self { link, timer: None, polling, latest_call: None, is_replaced: false }
+        Self { link, timer: None, polling, latest_call: None, lease: None, is_replaced: false }
     }
 
     fn note_new_call(&mut self, now: Instant) {
@@ -33,6 +36,32 @@ impl Driver {
             self.latest_call = latest;
             self.polling.has_called(now);
         }
+    }
+
+    /// Says whether callers have the link, in which case the task is woken when they may have left it.
+    fn stand_by(&mut self, cx: &mut Context<'_>) -> bool {
+        let link = &self.link;
+        if self.lease.is_none() && !link.callers.have_come() {
+            return false;
+        }
+        let has_lasted = self.lease.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some();
+        let Some(end) = link.callers.lease(link.hub.runtime().now()) else {
+            self.lease = None;
+            link.callers.is_driver_standing_by.store(false, SeqCst);
+            return false;
+        };
+        if has_lasted {
+            link.stop_watching();
+        }
+        if self.lease.is_none() {
+            let timer = self.lease.insert(link.hub.runtime().sleep_until(end));
+            if timer.as_mut().poll(cx).is_ready() {
+                self.lease = None;
+                cx.waker().wake_by_ref();
+            }
+        }
+        link.callers.is_driver_standing_by.store(true, SeqCst);
+        true
     }
 
     /// One timer serves all calls. It is moved only to an earlier time, or after it has fired.
@@ -67,6 +96,16 @@ impl Future for Driver {
         this.link.signal.0.register(cx.waker());
         loop {
             this.link.was_driven.store(true, Relaxed);
+            if this.link.closed.get().is_none() && this.stand_by(cx) {
+                this.polling.stop();
+                this.link.is_polling.store(false, SeqCst);
+                this.keep_timer(this.link.hub.runtime().now(), cx);
+                // Callers write only while they wait. An error is met when this task reads again.
+                if this.link.write_turn() {
+                    cx.waker().wake_by_ref();
+                }
+                return Poll::Pending;
+            }
             let was_polling = !this.polling.is_off();
             let turn =
                 this.link.pump(if was_polling { Reading::Polling } else { Reading::Waiting });

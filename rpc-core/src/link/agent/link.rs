@@ -1,4 +1,5 @@
-//! One link: a session, and the connection that carries it. `effects`, `pump` and `leaving` have more of it.
+//! One link: a session, and the connection that carries it. `effects`, `pump`, `reading` and `leaving`
+//! have more of it.
 //!
 //! # Locks
 //!
@@ -27,6 +28,7 @@ use super::effects::{InPlace, Unstarted};
 use super::hub::Hub;
 use super::peer::{Ending, Peer};
 use super::pump::{Io, Reading};
+use super::reading::Callers;
 use super::watchdog::Signal;
 use crate::kernel::agent::{Canceller, Completion, Request, RequestCallback};
 use crate::kernel::deferral::DeferringMutex;
@@ -48,6 +50,7 @@ pub(super) struct Link {
     is_open: AtomicBool,
     pub(super) relieved: Event,
     pub(super) in_place: InPlace,
+    pub(super) callers: Callers,
     /// `Some` while a task is on its way to start these. Nothing else is locked while this is.
     pub(super) unstarted: Mutex<Option<Vec<Unstarted>>>,
     liveness: Mutex<Liveness>,
@@ -107,6 +110,7 @@ impl Link {
             is_open: AtomicBool::new(false),
             relieved: Event::new(),
             in_place: InPlace::default(),
+            callers: Callers::new(hub.config.polling, hub.runtime().now()),
             unstarted: Mutex::default(),
             liveness: Mutex::new(Liveness {
                 silent_for,
@@ -145,12 +149,13 @@ impl Link {
         connection: Box<dyn Connection>,
         peers_credit: usize,
         peers_silence_limit: Duration,
+        round_trip: Duration,
     ) {
         let strictest = peers_silence_limit.min(self.hub.config.silence_limit);
         self.liveness.lock().heartbeat_interval = strictest / HEARTBEATS_PER_SILENCE_LIMIT;
         self.heard.store(true, Relaxed);
         *self.io.lock() = Some(Io::new(connection, self.hub.config.limits));
-        self.session.lock().open(peers_credit);
+        self.session.lock().open(peers_credit, round_trip);
         self.is_open.store(true, Release);
         self.relieved.notify(usize::MAX);
         self.waker.wake_by_ref();
@@ -170,18 +175,27 @@ impl Link {
         };
         let is_earliest = |deadline| self.timer.lock().is_none_or(|timer| deadline < timer);
         let (write_now, needs_driver) = (session.should_write(), deadline.is_some_and(is_earliest));
+        let reads_reply = session.is_for_its_caller(id) && self.may_be_read_by_callers();
         drop(session);
-        self.send_queued(Queued { write_now, needs_driver });
-        Canceller::new(move || {
-            let mut effects = vec![Effect::Relieve];
-            self.session.lock().give_up(
-                id,
-                &Error::new(ErrorKind::Cancelled, "cancelled"),
-                &mut effects,
-            );
+        if !reads_reply {
+            self.hand_back();
+            self.send_queued(Queued { write_now, needs_driver });
+        } else if !self.try_write() || needs_driver {
             self.waker.wake_by_ref();
-            self.perform(effects);
-        })
+        }
+        Canceller::on_link(self, id, reads_reply)
+    }
+
+    /// Over a pipe to itself, the caller would only keep its callee from running.
+    fn may_be_read_by_callers(&self) -> bool {
+        !self.hub.config.polling.is_zero() && !self.is_to_self()
+    }
+
+    pub(super) fn give_up(self: &Arc<Self>, id: u64) {
+        let mut effects = vec![Effect::Relieve];
+        self.session.lock().give_up(id, &Error::new(ErrorKind::Cancelled, "cancelled"), &mut effects);
+        self.waker.wake_by_ref();
+        self.perform(effects);
     }
 
     /// Writes from this thread if that is cheap, which spares a hop, and else leaves it to the driver.
@@ -243,7 +257,8 @@ impl Link {
             rescue && !self.try_write()
         };
         self.expire(now);
-        if needs_driver {
+        let has_more_to_send = self.session.lock().fit_window(elapsed);
+        if needs_driver || has_more_to_send {
             self.waker.wake_by_ref();
         }
         let (limit, mut liveness) = (self.hub.config.silence_limit, self.liveness.lock());

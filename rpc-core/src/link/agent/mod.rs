@@ -14,6 +14,7 @@ mod listen;
 mod peer;
 mod polling;
 mod pump;
+mod reading;
 mod spares;
 mod watchdog;
 

@@ -143,7 +143,7 @@ impl Peer {
                     (hub.config.limits.credit_bytes, hub.config.silence_limit);
                 for (end, connection) in [&link, &other_end].into_iter().zip(pipe(SELF_PIPE_BYTES))
                 {
-                    end.open(connection, credit, silence_limit);
+                    end.open(connection, credit, silence_limit, Duration::ZERO);
                 }
             }
         }
@@ -177,7 +177,7 @@ impl Peer {
                 link
             }
         };
-        link.open(connection, theirs.credit_bytes, theirs.silence_limit);
+        link.open(connection, theirs.credit_bytes, theirs.silence_limit, theirs.round_trip);
         if let Some(earlier) = earlier {
             earlier.close(Ending::Broken("the peer has connected again".to_owned()));
         }

@@ -81,6 +81,10 @@ impl Polling {
         self.until.is_none()
     }
 
+    pub(super) fn stop(&mut self) {
+        (self.until, self.reply_due) = (None, None);
+    }
+
     /// Says whether to look again without yielding, which itself takes a good part of a small call.
     /// If that brings nothing, what is waited for may need this very core.
     pub(super) fn keeps_core(&mut self, now: Instant) -> bool {

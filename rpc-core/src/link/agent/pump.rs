@@ -32,6 +32,8 @@ pub(super) enum Reading {
     Waiting,
     /// By the watchdog, on whose thread no handler may run.
     Rescue,
+    /// By the caller of this call, who will look again unprompted. No handler may run on that thread either.
+    ByCaller(u64),
 }
 
 #[derive(Default)]
@@ -69,11 +71,21 @@ impl Link {
         let (written, read) = (self.write(io), self.read(io, reading, &mut effects));
         drop(guard);
         self.release_connection_if_closed();
-        self.session.lock().start_waiting(&self.waker, &mut effects);
+        let mut session = self.session.lock();
+        session.start_waiting(&self.waker, &mut effects);
+        let is_own = matches!(reading, Reading::ByCaller(id) if session.is_for_its_caller(id))
+            && effects.iter().filter(|effect| matches!(effect, Effect::Complete(..))).count()
+                <= usize::from(session.latest_open_call().is_none());
+        drop(session);
 
         let has_effects = !effects.is_empty();
         let handoffs = match reading {
-            Reading::Rescue => self.perform(effects),
+            Reading::ByCaller(_) if is_own => {
+                drop(deferral);
+                self.perform(effects)
+            }
+            // Others' replies are decoded by helpers.
+            Reading::Rescue | Reading::ByCaller(_) => self.perform(effects),
             Reading::Polling | Reading::Waiting => self.perform_in_place(deferral.end(), effects),
         };
         let has_moved = match (written, read) {
@@ -91,10 +103,17 @@ impl Link {
         Turn { needs_another_turn: has_moved || has_effects, handoffs }
     }
 
-    /// Only the driver may call this, and only while it is polling.
+    /// Only the driver may call this, and only while it is polling or standing by.
     pub(super) fn stop_watching(&self) {
         self.io.lock().iter_mut().for_each(|io| io.connection.stop_watching());
         self.release_connection_if_closed();
+    }
+
+    /// Only writes, and says whether there may be more that can be written at once.
+    pub(super) fn write_turn(&self) -> bool {
+        let written = self.io.lock().as_mut().and_then(|io| self.write(io).ok());
+        self.release_connection_if_closed();
+        written.is_some_and(|written| written.any && !written.all)
     }
 
     /// Says whether all that was queued has been written. Errors are left for the driver to meet.
@@ -141,7 +160,7 @@ impl Link {
             let spare = io.decoder.spare();
             let room = spare.len();
             let polled = match reading {
-                Reading::Polling => io.connection.try_recv(spare),
+                Reading::Polling | Reading::ByCaller(_) => io.connection.try_recv(spare),
                 _ => io.connection.poll_recv(&mut Context::from_waker(&self.waker), spare),
             };
             let received = match polled? {

@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::Violation;
 use super::frame::{self, FrameType, Lane};
 use super::outbox::{Outbox, Progress};
+use super::window::Window;
 use crate::kernel::agent::{Completion, Request};
 use crate::kernel::message::Message;
 
@@ -16,17 +17,20 @@ use crate::kernel::message::Message;
 pub(super) struct Calls {
     last_id: u64,
     pending: FxHashMap<u64, PendingCall>,
+    /// How many of those are awaited.
+    awaited: usize,
     /// Those of calls that have ended stay until they are due, or are the greater part.
     deadlines: BinaryHeap<Reverse<(Instant, u64)>>,
     lanes: [LaneQueue; Lane::ALL.len()],
     /// How many bytes the peer lets each lane have outstanding. Unknown until the handshake.
-    credit: Option<usize>,
+    credit: Option<Window>,
 }
 
 struct PendingCall {
     completion: Completion,
     lane: Lane,
     cost: usize,
+    is_awaited: bool,
 }
 
 #[derive(Default)]
@@ -38,12 +42,12 @@ struct LaneQueue {
 
 impl LaneQueue {
     /// Takes credit for a request, if there is enough. One that is larger than all of it passes alone.
-    fn spend(&mut self, lane: Lane, cost: usize, credit: Option<usize>) -> bool {
+    fn spend(&mut self, lane: Lane, cost: usize, credit: Option<Window>) -> bool {
         let Some(credit) = credit else { return false };
         if lane == Lane::Control {
             return true;
         }
-        let fits = self.outstanding == 0 || self.outstanding.saturating_add(cost) <= credit;
+        let fits = self.outstanding == 0 || self.outstanding.saturating_add(cost) <= credit.bytes(lane.is_large());
         self.outstanding += if fits { cost } else { 0 };
         fits
     }
@@ -56,6 +60,14 @@ impl Calls {
 
     pub(super) fn latest_if_open(&self) -> Option<u64> {
         Some(self.last_id).filter(|id| self.pending.contains_key(id))
+    }
+
+    pub(super) fn any_awaited(&self) -> bool {
+        self.awaited > 0
+    }
+
+    pub(super) fn last_id(&self) -> u64 {
+        self.last_id
     }
 
     pub(super) fn ids(&self) -> Vec<u64> {
@@ -85,11 +97,12 @@ impl Calls {
         completion: Completion,
         outbox: &mut Outbox,
     ) -> u64 {
-        let Request { message, deadline, .. } = request;
+        let Request { message, deadline, is_awaited, .. } = request;
         self.last_id += 1;
         let (id, cost, queue) =
             (self.last_id, frame::cost(frame::wire_size(&message)), &mut self.lanes[lane as usize]);
-        self.pending.insert(id, PendingCall { completion, lane, cost });
+        self.pending.insert(id, PendingCall { completion, lane, cost, is_awaited });
+        self.awaited += usize::from(is_awaited);
         self.deadlines.extend(deadline.map(|deadline| Reverse((deadline, id))));
         if queue.waiting.is_empty() && queue.spend(lane, cost, self.credit) {
             outbox.message(FrameType::Request, id, lane, message);
@@ -100,8 +113,13 @@ impl Calls {
         id
     }
 
-    pub(super) fn open(&mut self, credit: usize, outbox: &mut Outbox) {
-        self.credit = Some(credit);
+    pub(super) fn fit_window(&mut self, elapsed: Duration, outbox: &mut Outbox) {
+        self.credit.iter_mut().for_each(|window| window.fit(elapsed));
+        Lane::ALL.into_iter().for_each(|lane| self.send_waiting(lane, outbox));
+    }
+
+    pub(super) fn open(&mut self, window: Window, outbox: &mut Outbox) {
+        self.credit = Some(window);
         Lane::ALL.into_iter().for_each(|lane| self.send_waiting(lane, outbox));
     }
 
@@ -115,6 +133,9 @@ impl Calls {
         let left =
             usize::try_from(bytes).ok().and_then(|bytes| queue.outstanding.checked_sub(bytes));
         queue.outstanding = left.ok_or("more credit came back than was spent")?;
+        if let Some(window) = self.credit.as_mut().filter(|_| lane.is_large()) {
+            window.count_return(bytes as usize);
+        }
         self.send_waiting(lane, outbox);
         Ok(())
     }
@@ -137,7 +158,7 @@ impl Calls {
 
     /// Ends a call unanswered, tells the callee if need be, and says whether it may have run.
     pub(super) fn give_up(&mut self, id: u64, outbox: &mut Outbox) -> Option<(Completion, bool)> {
-        let PendingCall { completion, lane, cost } = self.remove(id)?;
+        let PendingCall { completion, lane, cost, .. } = self.remove(id)?;
         let queue = &mut self.lanes[lane as usize];
         let progress = if queue.waiting.remove(&id).is_some() {
             queue.waiting_bytes -= cost;
@@ -165,6 +186,7 @@ impl Calls {
 
     fn remove(&mut self, id: u64) -> Option<PendingCall> {
         let pending = self.pending.remove(&id)?;
+        self.awaited -= usize::from(pending.is_awaited);
         if self.deadlines.len() > 2 * self.pending.len() {
             self.deadlines.retain(|Reverse((_, id))| self.pending.contains_key(id));
         }

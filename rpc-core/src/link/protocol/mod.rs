@@ -10,6 +10,8 @@ mod outbox;
 mod reassembly;
 mod serving;
 mod session;
+mod streak;
+mod window;
 #[cfg(test)]
 pub(super) mod tests;
 

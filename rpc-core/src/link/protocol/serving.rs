@@ -90,7 +90,7 @@ impl Serving {
         let state = &mut self.lanes[lane as usize];
         state.owed += cost;
         // A large request may need all the credit. A small one always fits in the other three quarters.
-        if lane.is_large() || state.owed >= self.budgets.limits.credit_bytes / 4 {
+        if lane.is_large() || state.owed >= self.budgets.limits.base_credit() / 4 {
             outbox.empty_frame(FrameType::Credit, state.owed as u64, lane);
             state.spent -= std::mem::take(&mut state.owed);
         }
@@ -153,7 +153,7 @@ impl Serving {
     fn may_start(&self, lane: Lane, outbox: &Outbox) -> bool {
         // A peer that does not read its replies gets no more of them. The services see to that for
         // most replies, function by function, and this is for the rest.
-        let backlog = self.budgets.limits.credit_bytes.saturating_mul(BACKLOG_IN_CREDITS);
+        let backlog = self.budgets.limits.base_credit().saturating_mul(BACKLOG_IN_CREDITS);
         let tolerated = if lane.is_large() { 1 } else { REPLIES_AHEAD_OF_SMALL_REQUESTS };
         let replies = outbox.replies(lane);
         let is_backed_up = outbox.frame_bytes() > backlog

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::AbortHandle;
 
@@ -14,6 +14,8 @@ use super::decoder::Inbound;
 use super::frame::{self, FrameType, Lane};
 use super::outbox::Outbox;
 use super::serving::Serving;
+use super::streak::Streak;
+use super::window::Window;
 use crate::kernel::agent::{Completion, Request};
 use crate::kernel::error::{Error, ErrorKind, Result};
 use crate::kernel::message::Message;
@@ -43,6 +45,7 @@ pub(in crate::link) struct Session {
     serving: Serving,
     outbox: Outbox,
     phase: Phase,
+    streak: Streak,
 }
 
 enum Phase {
@@ -62,13 +65,30 @@ impl Session {
             serving,
             outbox: Outbox::default(),
             phase: Phase::Working,
+            streak: Streak::default(),
         }
     }
 
-    pub(in crate::link) fn open(&mut self, peers_credit: usize) {
+    pub(in crate::link) fn open(&mut self, peers_credit: usize, round_trip: Duration) {
         if !matches!(self.phase, Phase::Closed(_)) {
-            self.calls.open(peers_credit, &mut self.outbox);
+            self.calls.open(Window::new(peers_credit, round_trip), &mut self.outbox);
         }
+    }
+
+    /// Hears that time has passed, and says whether that has let requests go.
+    pub(in crate::link) fn fit_window(&mut self, elapsed: Duration) -> bool {
+        let was_empty = self.outbox.is_empty();
+        self.calls.fit_window(elapsed, &mut self.outbox);
+        was_empty && !self.outbox.is_empty()
+    }
+
+    /// Whether `id` is the latest of a streak of calls.
+    pub(in crate::link) fn is_for_its_caller(&self, id: u64) -> bool {
+        self.streak.is_on() && self.calls.last_id() == id
+    }
+
+    pub(in crate::link) fn end_streak(&mut self) {
+        self.streak.end();
     }
 
     /// Whether what is queued should be written at once, rather than with what follows.
@@ -119,7 +139,7 @@ impl Session {
     }
 
     pub(in crate::link) fn has_room(&self) -> bool {
-        let mark = self.limits.credit_bytes.min(self.limits.queue_bytes / 2);
+        let mark = self.limits.base_credit().min(self.limits.queue_bytes / 2);
         Lane::ALL.into_iter().all(|lane| self.calls.waiting_bytes(lane) <= mark)
     }
 
@@ -145,6 +165,7 @@ impl Session {
             );
             return Err((completion, Error::new(ErrorKind::Overloaded, message)));
         }
+        if request.is_awaited && !self.calls.any_awaited() { self.streak.count() } else { self.streak.end() }
         Ok(self.calls.start(request, lane, completion, &mut self.outbox))
     }
 
@@ -177,6 +198,7 @@ impl Session {
             Inbound::Announced { lane, cost } => self.serving.charge(lane, cost)?,
             Inbound::Abandoned { lane, cost } => self.serving.refund(lane, cost, outbox),
             Inbound::Request { id, lane, cost, was_announced, message } => {
+                self.streak.interrupt();
                 if !was_announced {
                     self.serving.charge(lane, cost)?;
                 }

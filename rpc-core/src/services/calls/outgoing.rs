@@ -150,11 +150,10 @@ impl Prepared {
             return Err(error);
         }
         calls.tasks.dispose_of_tags(&mut message);
-        let (to, wait_if_full) = (pending.callee.info.clone(), form == CallForm::Blocking);
-        Ok(Self {
-            pending,
-            request: Request { to, message, deadline, priority, patient: wait_if_full },
-        })
+        let (to, patient) = (pending.callee.info.clone(), form == CallForm::Blocking);
+        // The group's own calls mostly wait for others, or have nobody waiting for them.
+        let is_awaited = form != CallForm::Reference && class != Class::Quiet;
+        Ok(Self { pending, request: Request { to, message, deadline, priority, patient, is_awaited } })
     }
 
     /// Sends it. `finish` gets the outcome, and must [`settle`](Pending::settle) the call.

@@ -80,7 +80,7 @@ impl Window {
     /// A reader that has every item gets another in any case, since it will not pull until then.
     pub(super) fn has_room(&self) -> bool {
         self.made() == self.received
-            || (self.kept.len() < self.most_items && self.bytes < self.limits.credit_bytes)
+            || (self.kept.len() < self.most_items && self.bytes < self.limits.base_credit())
     }
 
     pub(super) fn push(&mut self, kept: Kept) {
@@ -137,7 +137,7 @@ impl Window {
         let mut bytes = 0;
         let fits = |kept: &&Kept| {
             bytes += kept.cost();
-            bytes <= self.limits.credit_bytes / 2
+            bytes <= self.limits.base_credit() / 2
         };
         let left = self.kept.range(..sent).rev().take(window.get() / 2).take_while(fits).count();
         self.taken + (sent - left) as u64

@@ -96,7 +96,7 @@ impl End {
     /// An end whose peer has the same limits, after the handshake.
     pub(super) fn open(limits: Limits) -> Self {
         let mut end = Self::connecting(&Arc::new(Budgets::new(limits)));
-        end.session.open(limits.credit_bytes);
+        end.session.open(limits.credit_bytes, std::time::Duration::ZERO);
         end
     }
 
