@@ -57,8 +57,8 @@ fn _futures_are_send(worker: Worker, model: RRef<Model>, loss: RRef<Tensor>, x: 
         pipeline.load_report().await?;
         pipeline.loss(&batch, &CrossEntropy::default()).await?;
         autograd::no_grad(|| pipeline.forward_batch(&batch)).await?;
-        files.load(pipeline.modules()).await?;
-        files.export(worker, pipeline.modules()).await?;
+        files.load(pipeline.stages()).await?;
+        files.export(worker, pipeline.stages()).await?;
         let step = worker.autograd(async |context| {
             context.backward(&pipeline.forward(&x).await?).await?;
             context.backward_from(&loss, Graph::Keep).await?;

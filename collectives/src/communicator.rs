@@ -67,11 +67,11 @@ fn channel(name: &str, members: &[WorkerInfo]) -> u64 {
 impl Communicator {
     /// All members of the worker's [current view](Worker::view). Dropping the future ends only the wait.
     pub async fn new(worker: &Worker) -> Result<Self> {
-        Self::of(worker, &worker.view().await?)
+        Self::for_view(worker, &worker.view().await?)
     }
 
     /// All members of `view`, which `worker` has given. It does not keep the worker running.
-    pub fn of(worker: &Worker, view: &View) -> Result<Self> {
+    pub fn for_view(worker: &Worker, view: &View) -> Result<Self> {
         let (members, timeout) = (view.members().into(), worker.default_timeout());
         Self::assemble(worker, view, members, "".into(), timeout)
     }
@@ -127,7 +127,7 @@ impl Communicator {
     /// The same, with a limit on how long each operation may take from its call, or with none.
     /// The default is the worker's [default timeout](Worker::default_timeout).
     #[must_use]
-    pub fn timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
         Self { timeout: timeout.into(), ..self.clone() }
     }
 

@@ -78,6 +78,6 @@ impl Learner for Staged {
     }
 
     async fn export(&self, to: &Safetensors) -> Result<()> {
-        Ok(to.export(&self.worker, self.pipeline.modules()).await?)
+        Ok(to.export(&self.worker, self.pipeline.stages()).await?)
     }
 }

@@ -37,7 +37,7 @@ def main() -> None:
     rpc.init_rpc(
         f"replica{rank}", rpc_backend_options=rpc.TensorPipeRpcBackendOptions(elastic=True)
     )
-    replica = Replica(model, optimizer, others=[scheduler])
+    replica = Replica(model, optimizer, stateful=[scheduler])
 
     def forward(shard: int) -> Tensor:
         points, labels = shard_of(replica.steps, shard)

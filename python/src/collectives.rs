@@ -138,7 +138,7 @@ impl Communicator {
         let some = all.among(&Vec::from_iter(members.cloned())).or_raise(py)?;
         // The unnamed sequence is that of Rust's members too.
         let some = if name.is_empty() { some } else { some.named(name) };
-        Ok(Self(Unforked::new(some.timeout(limit(timeout)))))
+        Ok(Self(Unforked::new(some.with_timeout(limit(timeout)))))
     }
 
     fn ranks(&self) -> PyResult<Vec<u32>> {

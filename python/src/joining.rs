@@ -121,9 +121,13 @@ fn group(place: &Place<'_>) -> Result<Group> {
         Some(Meeting::At(address)) => at(address.parse::<Address>()?, place),
         Some(Meeting::Stored(store)) => at(Stored(Object::new(store)), place),
     };
-    let group = place.is_founder.into_iter().fold(group, Group::founding);
+    let group = match place.is_founder {
+        Some(true) => group.as_founder(),
+        Some(false) => group.admitting_newcomers(),
+        None => group,
+    };
     let through = place.through.iter().map(|it| it.parse()).collect::<Result<Vec<Address>>>()?;
-    Ok(group.through(through).join_timeout(limit(place.timeout).unwrap_or(Duration::MAX)))
+    Ok(group.seeds(through).join_timeout(limit(place.timeout).unwrap_or(Duration::MAX)))
 }
 
 /// Its methods are called on the thread that joins, which is Python's.

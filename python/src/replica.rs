@@ -132,7 +132,7 @@ impl Replica {
     ) -> PyResult<Self> {
         let part = |(length, is_f64, is_rare)| {
             let part = if is_f64 { Part::f64(length) } else { Part::f32(length) };
-            if is_rare { part.rare() } else { part }
+            if is_rare { part.maybe_unused() } else { part }
         };
         let parts = Vec::from_iter(parts.into_iter().map(part));
         let (name, ranks) = team;

@@ -69,7 +69,7 @@ def train(rank, in_shard=lambda step: None, after_step=lambda step: None):
     replica = Replica(
         network,
         network.optimizers,
-        others=[network.scheduler],
+        stateful=[network.scheduler],
         progress=[],
         before_update=network.clip,
     )

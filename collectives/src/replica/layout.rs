@@ -42,7 +42,7 @@ impl Part {
     ///
     /// It then takes no memory and no traffic until one does, and costs that step a round trip.
     #[must_use]
-    pub fn rare(self) -> Self {
+    pub fn maybe_unused(self) -> Self {
         Self { is_rare: true, ..self }
     }
 
@@ -174,7 +174,7 @@ mod tests {
     #[test]
     fn neighbours_of_one_kind_share_a_bucket_until_it_is_full() -> Result<()> {
         let (half, small) = (Part::f32(BUCKET_BYTES / 8), Part::f32(3));
-        let layout = Layout::new(&[half, Part::f64(2), small.rare(), half, small, small])?;
+        let layout = Layout::new(&[half, Part::f64(2), small.maybe_unused(), half, small, small])?;
         let buckets = Vec::from_iter(layout.buckets.iter().map(|bucket| &bucket.parts[..]));
         assert_eq!(buckets, [&[0, 3][..], &[1], &[2], &[4, 5]]);
         assert_eq!(layout.places[5], Place { bucket: 3, range: 3..6 });

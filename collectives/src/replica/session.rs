@@ -49,8 +49,9 @@ impl Session {
         }
         let replicas = view.members().iter().filter(|member| (options.is_replica)(member));
         let name = format!("gradwire.replica/{}", options.name);
-        let all = Communicator::of(worker, &view)?.among(&Vec::from_iter(replicas.cloned()))?;
-        let all = all.named(&name).timeout(options.timeout);
+        let all =
+            Communicator::for_view(worker, &view)?.among(&Vec::from_iter(replicas.cloned()))?;
+        let all = all.named(&name).with_timeout(options.timeout);
         Ok(Self { worker: worker.clone(), view, all, timeout: options.timeout })
     }
 

@@ -142,7 +142,7 @@ impl Cluster {
             false => Group::open(address(0), rank),
         };
         if self.has_addresses {
-            group = group.through((1..self.size).map(address));
+            group = group.seeds((1..self.size).map(address));
             builder = if rank > 0 { builder.listen(address(rank)) } else { builder };
         }
         let joining = self.program.configure(builder).join(group.join_timeout(JOIN_TIMEOUT));

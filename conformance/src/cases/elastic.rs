@@ -180,7 +180,7 @@ async fn newcomers_join_through_any_member(rig: &Rig) -> Outcome {
     let (others, c) = (others?, c?);
     others[0].stop();
     let through = async |seat: &Seat, meeting: &Seat| {
-        let group = seat.group_at(meeting.meeting.clone()).through([address.clone()]);
+        let group = seat.group_at(meeting.meeting.clone()).seeds([address.clone()]);
         rig.start(rig.builder(&seat.name()), group).await
     };
     let d = through(&Seat { rank: 3, ..seats[0].clone() }, &seats[0]).await?;

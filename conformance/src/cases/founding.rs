@@ -58,7 +58,8 @@ impl Registry {
     async fn enter(&self, rig: &Rig, rank: usize) -> Result<Worker> {
         let (seat, is_founder) = (&self.seats[rank], self.announced.lock().is_empty());
         let builder = Probe::default().serve(rig.builder(&seat.name()));
-        rig.start(builder, seat.group_at(self.clone()).founding(is_founder)).await
+        let group = seat.group_at(self.clone()).admitting_newcomers();
+        rig.start(builder, if is_founder { group.as_founder() } else { group }).await
     }
 
     fn strike_off_oldest(&self) {
@@ -135,7 +136,7 @@ async fn newcomer_hears_of_a_member_that_was_leaving(rig: &Rig) -> Outcome {
 
 async fn founding_is_only_for_open_groups(rig: &Rig) -> Outcome {
     let [seat] = rig.seats();
-    let started = rig.start(rig.builder("a"), seat.group().founding(true)).await;
+    let started = rig.start(rig.builder("a"), seat.group().as_founder()).await;
     fails_with(started, ErrorKind::Invalid, &["only for open groups"]);
     Ok(())
 }

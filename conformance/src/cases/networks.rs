@@ -209,7 +209,7 @@ async fn who_must_listen_cannot_only_dial(rig: &Rig) -> Outcome {
     let ([host, guest], builder) = (rig.seats(), || rig.builder("a").dial_only());
     let mistakes = [
         (builder(), host.group(), "hosts the meeting point"),
-        (builder(), guest.clone().open().group().founding(false), "admits others"),
+        (builder(), guest.clone().open().group().admitting_newcomers(), "admits others"),
         (builder().advertise("a.b"), guest.group(), "`advertise`"),
         (builder().listen(host.meeting.host_at.clone()), guest.group(), "`listen`"),
     ];

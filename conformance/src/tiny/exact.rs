@@ -37,7 +37,7 @@ impl Exact {
     /// They lie in three buckets.
     pub fn parts() -> [Part; 4] {
         let [first, second, third, last] = LENGTHS;
-        [Part::f64(first), Part::f32(second), Part::f32(third), Part::f32(last).rare()]
+        [Part::f64(first), Part::f32(second), Part::f32(third), Part::f32(last).maybe_unused()]
     }
 
     /// One with first weights that differ with `seed`.

@@ -10,7 +10,7 @@ may find some members done already, and leaves the others' outputs partly writte
 """
 
 from . import functional
-from ._group import Group, get_rank, get_world_size, new_group
+from ._group import ProcessGroup, get_rank, get_world_size, new_group
 from ._operations import (
     ReduceOp,
     all_gather,
@@ -28,7 +28,7 @@ from ._operations import (
 from ._running import Work
 
 __all__ = [
-    "Group",
+    "ProcessGroup",
     "ReduceOp",
     "Work",
     "all_gather",

@@ -14,7 +14,7 @@ DEFAULT_TIMEOUT_SECONDS = 1800.0
 _GRADIENT_SEQUENCES = 1024
 
 
-class Group:
+class ProcessGroup:
     """Some members of one view, from `new_group`. Its operations fail once the view has ended."""
 
     def __init__(
@@ -42,14 +42,14 @@ class Group:
             raise ValueError(f"rank {self._own} is not a member of {self}")
         return self._joined
 
-    def _for_gradient(self) -> "Group":
+    def _for_gradient(self) -> "ProcessGroup":
         """Passes that take two operations in different orders must not mix their gradients up."""
         self._gradients = (self._gradients + 1) % _GRADIENT_SEQUENCES
         name = f"{self._name}\0gradient {self._gradients}"
-        return Group(self._view, self._ranks, self._own, name, self._timeout)
+        return ProcessGroup(self._view, self._ranks, self._own, name, self._timeout)
 
     def __repr__(self) -> str:
-        return f"Group(ranks={self._ranks})"
+        return f"ProcessGroup(ranks={self._ranks})"
 
 
 def new_group(
@@ -57,7 +57,7 @@ def new_group(
     timeout: float | timedelta | None = None,
     *,
     name: str = "",
-) -> Group:
+) -> ProcessGroup:
     """Those members of the current view that have the `ranks`, or all. The others need not call it.
 
     Args:
@@ -79,14 +79,14 @@ def new_group(
         raise ValueError(f"a group needs some ranks, each once, and cannot have {chosen}")
     if absent := sorted(set(chosen).difference(present)):
         raise ValueError(f"the view has no members with the ranks {absent}")
-    return Group(view, chosen, running.info.id, name, seconds)
+    return ProcessGroup(view, chosen, running.info.id, name, seconds)
 
 
-_everyone: weakref.WeakKeyDictionary[agent.Agent, Group] = weakref.WeakKeyDictionary()
+_everyone: weakref.WeakKeyDictionary[agent.Agent, ProcessGroup] = weakref.WeakKeyDictionary()
 
 
-def or_everyone(group: Group | None) -> Group:
-    if isinstance(group, Group):
+def or_everyone(group: ProcessGroup | None) -> ProcessGroup:
+    if isinstance(group, ProcessGroup):
         return group
     if group is not None:
         raise TypeError(f"`group` comes from gradwire's `new_group`, and cannot be {group!r}")
@@ -97,11 +97,11 @@ def or_everyone(group: Group | None) -> Group:
     return everyone
 
 
-def get_rank(group: Group | None = None) -> int:
+def get_rank(group: ProcessGroup | None = None) -> int:
     """This worker's index among the members. If a lower rank is away, that is not its own rank."""
     return or_everyone(group).rank()
 
 
-def get_world_size(group: Group | None = None) -> int:
+def get_world_size(group: ProcessGroup | None = None) -> int:
     """How many members there are."""
     return or_everyone(group).size()

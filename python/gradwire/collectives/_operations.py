@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._group import Group, or_everyone
+from ._group import ProcessGroup, or_everyone
 from ._running import Operation, Work, prepare, run
 
 
@@ -23,14 +23,14 @@ class ReduceOp(enum.Enum):
 
 
 def all_reduce(
-    tensor: Tensor, op: Any = ReduceOp.SUM, group: Group | None = None, async_op: bool = False
+    tensor: Tensor, op: Any = ReduceOp.SUM, group: ProcessGroup | None = None, async_op: bool = False
 ) -> Work | None:
     """Replaces each element with its reduction over all members. All get the same bits."""
     return run(or_everyone(group), async_op, lambda: prepare("all_reduce", tensor, op=op))
 
 
 def broadcast(
-    tensor: Tensor, src: int, group: Group | None = None, async_op: bool = False
+    tensor: Tensor, src: int, group: ProcessGroup | None = None, async_op: bool = False
 ) -> Work | None:
     """Copies the `tensor` of the worker with the rank `src` into every member's."""
     members = or_everyone(group)
@@ -41,7 +41,7 @@ def reduce_scatter_single(
     output: Tensor,
     input: Tensor,
     op: Any = ReduceOp.SUM,
-    group: Group | None = None,
+    group: ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Work | None:
     """Reduces `input`, which has an equal part for each member, into this one's `output`."""
@@ -53,7 +53,7 @@ def reduce_scatter(
     output: Tensor,
     input_list: Sequence[Tensor],
     op: Any = ReduceOp.SUM,
-    group: Group | None = None,
+    group: ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Work | None:
     """`reduce_scatter_single` from a tensor for each member."""
@@ -66,7 +66,7 @@ def reduce_scatter(
 
 
 def all_gather_single(
-    output_tensor: Tensor, input_tensor: Tensor, group: Group | None = None, async_op: bool = False
+    output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup | None = None, async_op: bool = False
 ) -> Work | None:
     """Fills `output_tensor` with every member's `input_tensor`, in the order of their ranks."""
     members = or_everyone(group)
@@ -76,7 +76,7 @@ def all_gather_single(
 def all_gather(
     tensor_list: Sequence[Tensor],
     tensor: Tensor,
-    group: Group | None = None,
+    group: ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Work | None:
     """`all_gather_single` into a tensor for each member."""
@@ -89,7 +89,7 @@ def all_gather(
 
 
 def all_to_all_single(
-    output: Tensor, input: Tensor, *, group: Group | None = None, async_op: bool = False
+    output: Tensor, input: Tensor, *, group: ProcessGroup | None = None, async_op: bool = False
 ) -> Work | None:
     """Gives each member its equal part of `input`, and fills `output` with those for this one."""
     return run(or_everyone(group), async_op, lambda: prepare("all_to_all", output, input))
@@ -98,7 +98,7 @@ def all_to_all_single(
 def all_to_all(
     output_tensor_list: Sequence[Tensor],
     input_tensor_list: Sequence[Tensor],
-    group: Group | None = None,
+    group: ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Work | None:
     """`all_to_all_single` with a tensor from each member, and one for each."""
@@ -111,7 +111,7 @@ def all_to_all(
     return run(members, async_op, operation)
 
 
-def barrier(group: Group | None = None, async_op: bool = False) -> Work | None:
+def barrier(group: ProcessGroup | None = None, async_op: bool = False) -> Work | None:
     """Waits until every member has called it. It is an `all_reduce` of one byte."""
     return all_reduce(
         torch.zeros(1, dtype=torch.uint8, device="cpu"), ReduceOp.MAX, group, async_op
@@ -123,13 +123,13 @@ all_gather_into_tensor = all_gather_single
 reduce_scatter_tensor = reduce_scatter_single
 
 
-def _index(rank: int, group: Group) -> int:
+def _index(rank: int, group: ProcessGroup) -> int:
     if rank not in group.ranks:
         raise ValueError(f"`src` is {rank!r}, which is not a rank of {group}")
     return group.ranks.index(rank)
 
 
-def _one_each(tensors: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
+def _one_each(tensors: Sequence[Tensor], group: ProcessGroup) -> Sequence[Tensor]:
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"this takes a list of tensors, and a {type(tensors).__name__} is none")
     if len(tensors) != group.size():

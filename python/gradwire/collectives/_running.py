@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _native
-from ._group import Group
+from ._group import ProcessGroup
 
 #: A tensor, or the parts of one.
 Tensors = Tensor | Sequence[Tensor]
@@ -61,7 +61,7 @@ class Work:
         return self._work.has_ended()
 
 
-def run(group: Group, async_op: bool, prepare: Callable[[], Operation]) -> Work | None:
+def run(group: ProcessGroup, async_op: bool, prepare: Callable[[], Operation]) -> Work | None:
     communicator = group._communicator
     try:
         operation = prepare()

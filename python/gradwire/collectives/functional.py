@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _operations
-from ._group import Group, or_everyone
+from ._group import ProcessGroup, or_everyone
 from ._operations import ReduceOp
 from ._running import Operation, prepare, reduction_of, run
 
@@ -22,31 +22,31 @@ __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatte
 _Backward = Callable[..., Tensor]
 
 
-def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Group | None = None) -> Tensor:
+def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: ProcessGroup | None = None) -> Tensor:
     """The reduction of all members' tensors. Those that reach a MIN or MAX share its gradient."""
 
-    def forward(tensor: Tensor, group: Group) -> Tensor:
+    def forward(tensor: Tensor, group: ProcessGroup) -> Tensor:
         output = tensor.new_empty(tensor.shape)
         run(group, False, lambda: prepare("all_reduce", output, tensor, op=op))
         return output
 
-    def spread(tensor: Tensor, group: Group) -> Tensor:
+    def spread(tensor: Tensor, group: ProcessGroup) -> Tensor:
         return tensor
 
-    def backward(gradient: Tensor, group: Group, *saved: Tensor) -> Tensor:
+    def backward(gradient: Tensor, group: ProcessGroup, *saved: Tensor) -> Tensor:
         return _share(all_reduce(gradient, group=group), op, group, saved, spread)
 
     return _apply(tensor, group, forward, backward, op)
 
 
-def broadcast(tensor: Tensor, src: int, group: Group | None = None) -> Tensor:
+def broadcast(tensor: Tensor, src: int, group: ProcessGroup | None = None) -> Tensor:
     """The tensor of the worker with the rank `src`. The others' give only a shape and type."""
 
-    def forward(tensor: Tensor, group: Group) -> Tensor:
+    def forward(tensor: Tensor, group: ProcessGroup) -> Tensor:
         _operations.broadcast(output := tensor.clone(), src, group)
         return output
 
-    def backward(gradient: Tensor, group: Group) -> Tensor:
+    def backward(gradient: Tensor, group: ProcessGroup) -> Tensor:
         is_source = torch.tensor(group.ranks[group.rank()] == src, device=gradient.device)
         return all_reduce(gradient, group=group).where(is_source, 0)
 
@@ -54,23 +54,23 @@ def broadcast(tensor: Tensor, src: int, group: Group | None = None) -> Tensor:
 
 
 def reduce_scatter(
-    tensor: Tensor, op: Any = ReduceOp.SUM, dim: int = 0, group: Group | None = None
+    tensor: Tensor, op: Any = ReduceOp.SUM, dim: int = 0, group: ProcessGroup | None = None
 ) -> Tensor:
     """This member's part of the reduction, which is cut into equal parts along `dim`."""
 
-    def forward(tensor: Tensor, group: Group) -> Tensor:
+    def forward(tensor: Tensor, group: ProcessGroup) -> Tensor:
         return _along("reduce_scatter", tensor, dim, group, op)
 
-    def spread(tensor: Tensor, group: Group) -> Tensor:
+    def spread(tensor: Tensor, group: ProcessGroup) -> Tensor:
         return all_gather(tensor, dim, group)
 
-    def backward(gradient: Tensor, group: Group, *saved: Tensor) -> Tensor:
+    def backward(gradient: Tensor, group: ProcessGroup, *saved: Tensor) -> Tensor:
         return _share(spread(gradient, group), op, group, saved, spread)
 
     return _apply(tensor, group, forward, backward, op)
 
 
-def all_gather(tensor: Tensor, dim: int = 0, group: Group | None = None) -> Tensor:
+def all_gather(tensor: Tensor, dim: int = 0, group: ProcessGroup | None = None) -> Tensor:
     """All members' tensors, joined along `dim` in the order of their ranks."""
     return _apply(
         tensor,
@@ -80,7 +80,7 @@ def all_gather(tensor: Tensor, dim: int = 0, group: Group | None = None) -> Tens
     )
 
 
-def all_to_all(tensor: Tensor, dim: int = 0, group: Group | None = None) -> Tensor:
+def all_to_all(tensor: Tensor, dim: int = 0, group: ProcessGroup | None = None) -> Tensor:
     """Gives each member its equal part along `dim`, and joins those that come for this one."""
     return _apply(
         tensor,
@@ -90,7 +90,7 @@ def all_to_all(tensor: Tensor, dim: int = 0, group: Group | None = None) -> Tens
     )
 
 
-def _along(name: str, tensor: Tensor, dim: int, group: Group, op: Any = None) -> Tensor:
+def _along(name: str, tensor: Tensor, dim: int, group: ProcessGroup, op: Any = None) -> Tensor:
     outputs = []
 
     def operation() -> Operation:
@@ -112,9 +112,9 @@ def _along(name: str, tensor: Tensor, dim: int, group: Group, op: Any = None) ->
 def _share(
     total: Tensor,
     op: Any,
-    group: Group,
+    group: ProcessGroup,
     saved: tuple[Tensor, ...],
-    spread: Callable[[Tensor, Group], Tensor],
+    spread: Callable[[Tensor, ProcessGroup], Tensor],
 ) -> Tensor:
     """This member's share of the `total` gradient. `spread` gives an output the input's shape."""
     if not saved:
@@ -126,8 +126,8 @@ def _share(
 
 def _apply(
     tensor: Tensor,
-    group: Group | None,
-    forward: Callable[[Tensor, Group], Tensor],
+    group: ProcessGroup | None,
+    forward: Callable[[Tensor, ProcessGroup], Tensor],
     backward: _Backward,
     op: Any = None,
 ) -> Tensor:
@@ -151,8 +151,8 @@ class _Collective(torch.autograd.Function):
     def forward(
         ctx: Any,
         tensor: Tensor,
-        group: Group,
-        forward: Callable[[Tensor, Group], Tensor],
+        group: ProcessGroup,
+        forward: Callable[[Tensor, ProcessGroup], Tensor],
         backward: _Backward,
         saves: bool,
     ) -> Tensor:

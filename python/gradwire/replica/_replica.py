@@ -26,10 +26,10 @@ class Replica:
     Args:
         module: Its parameters and persistent buffers are kept equal.
         optimizer: One or several. Each step calls their `step`.
-        others: Objects with a `state_dict` that a newcomer needs too, such as a scheduler.
+        stateful: Objects with a `state_dict` that a newcomer needs too, such as a scheduler.
         progress: Any value that can be pickled. A newcomer copies the attribute of this name.
         before_update: Is called when `.grad` holds the batch's gradients, as to clip them.
-        steps: How many this replica's state has had, if it is from a checkpoint.
+        resuming_after: How many steps this replica's state has had, if it is from a checkpoint.
         name: Keeps these replicas apart from those of another model in the same group.
         ranks: Those of the replicas, if the group has other members too.
         timeout: Seconds to wait for a replica that lives but does not do its part, or 0 for ever.
@@ -45,21 +45,21 @@ class Replica:
         module: nn.Module,
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
-        others: Iterable[Stateful] = (),
+        stateful: Iterable[Stateful] = (),
         progress: Any = None,
         before_update: Callable[[], object] | None = None,
-        steps: int = 0,
+        resuming_after: int = 0,
         name: str = "",
         ranks: Iterable[int] | None = None,
         timeout: float = 1800,
     ) -> None:
-        if steps < 0 or not timeout >= 0:
-            raise ValueError(f"`steps` and `timeout` cannot be {steps} and {timeout}")
+        if (steps := resuming_after) < 0 or not timeout >= 0:
+            raise ValueError(f"`resuming_after` and `timeout` cannot be {steps} and {timeout}")
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         for each in optimizers:
             _check_steps_alone(each)
         self._worker = agent.current().worker
-        self._state = State(module, optimizers, list(others), before_update)
+        self._state = State(module, optimizers, list(stateful), before_update)
         self._state.progress = progress
         team = name, None if ranks is None else list(ranks)
         # The garbage collector cannot see what the extension holds, so that must close no cycle.

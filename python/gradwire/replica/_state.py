@@ -136,7 +136,7 @@ class State:
         loaded = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
         states, outside, self.progress = loaded
         if len(states) != len(self._stateful):
-            raise ValueError("it has another number of optimizers, or of `others`")
+            raise ValueError("it has another number of optimizers, or of `stateful` objects")
         for stateful, state in zip(self._stateful, states, strict=True):
             stateful.load_state_dict(state)
         for parameter, values in zip(self._outside, outside, strict=True):

@@ -172,7 +172,14 @@ pub struct Request {
 impl Request {
     /// A top-level request with no deadline.
     pub fn new(to: WorkerInfo, message: Message) -> Self {
-        Self { to, message, deadline: None, priority: Priority::TopLevel, patient: false, is_awaited: false }
+        Self {
+            to,
+            message,
+            deadline: None,
+            priority: Priority::TopLevel,
+            patient: false,
+            is_awaited: false,
+        }
     }
 }
 

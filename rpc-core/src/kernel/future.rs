@@ -263,7 +263,8 @@ fn block_until<T>(deadline: Option<Instant>, future: impl Future<Output = T>) ->
         }
         aside = aside.or_else(Pool::step_aside);
         let now = Instant::now();
-        if deadline.is_some_and(|deadline| deadline <= now) && std::mem::replace(&mut is_late, true) {
+        if deadline.is_some_and(|deadline| deadline <= now) && std::mem::replace(&mut is_late, true)
+        {
             return None;
         }
         let spin_until = now + SPIN_BEFORE_PARKING;

@@ -34,7 +34,7 @@ impl Network {
         let mistake = if group.is_host() {
             "hosts the meeting point"
         } else if group.is_founder.is_some() {
-            "admits others (`founding`)"
+            "admits others"
         } else if !self.listen.is_empty() || self.advertise.is_some() {
             "is told where to `listen` or what to `advertise`"
         } else {

@@ -117,6 +117,7 @@ impl<'a> Launcher<'a> {
         let backend = system.backend().unwrap_or_default();
         let (words, needs_data) = match series.setup.program {
             Program::Ours => (format!("{case} --backend {backend} --millis {millis}"), false),
+            Program::Train if backend.is_empty() => ("--epochs 1 --json".to_owned(), true),
             Program::Train => (format!("--backend {backend} --epochs 1 --json"), true),
             Program::Layers => (format!("{} --millis {millis}", &case[LAYER.len()..]), false),
             Program::Gpt2 => (case[GPT2.len()..].to_owned(), false),

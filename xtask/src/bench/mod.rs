@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: gradwire beside its peers. docs/performance.md gives the method.
 
 mod chart;
+mod headline;
 mod launch;
 mod mpi;
 mod page;
@@ -33,7 +34,7 @@ pub(crate) struct Options {
     /// Print a line of JSON for each case and system, in place of the tables.
     #[arg(long)]
     json: bool,
-    /// Put the results of a full run into docs/performance.md, and draw its chart.
+    /// Put the results of a full run into docs/performance.md and the README, and draw the chart.
     #[arg(long, conflicts_with_all = ["cases", "systems"])]
     write: bool,
     /// How many times each system is started afresh for each case.

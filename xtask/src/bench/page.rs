@@ -1,10 +1,10 @@
-//! Puts the results into docs/performance.md.
+//! Puts the results into docs/performance.md and the README.
 
 use std::fs;
 use std::process::Command;
 
 use super::results::Results;
-use super::{Options, chart, table};
+use super::{Options, chart, headline, table};
 use crate::{Result, shell};
 
 const BEGIN: &str = "<!-- `cargo xtask bench --write` replaces what follows. -->\n";
@@ -16,11 +16,6 @@ pub(super) fn write(
     torch: Option<&str>,
     failures: &[String],
 ) -> Result {
-    let path = shell::root().join("docs/performance.md");
-    let page = fs::read_to_string(&path)?;
-    let lost = || format!("{} has lost the comments around its results", path.display());
-    let (before, rest) = page.split_once(BEGIN).ok_or_else(lost)?;
-    let (_, after) = rest.split_once(END).ok_or_else(lost)?;
     let incomplete = match failures.len() {
         0 => String::new(),
         failed => format!(" **This run is incomplete: {failed} of its set-ups failed.**"),
@@ -37,9 +32,19 @@ pub(super) fn write(
         table::targets(results).unwrap_or_default(),
         table::figures(results).unwrap_or_default(),
     );
-    fs::write(path.with_extension("svg"), chart::svg(results))?;
-    fs::write(&path, [before, BEGIN, &section, END, after].concat())?;
-    eprintln!("wrote {} and its chart", path.display());
+    fs::write(shell::root().join("docs/performance.svg"), chart::svg(results))?;
+    replace("docs/performance.md", &section)?;
+    replace("README.md", &format!("\n{}\n", headline::table(results)))
+}
+
+fn replace(file: &str, section: &str) -> Result {
+    let path = shell::root().join(file);
+    let page = fs::read_to_string(&path)?;
+    let lost = || format!("{file} has lost the comments around its results");
+    let (before, rest) = page.split_once(BEGIN).ok_or_else(lost)?;
+    let (_, after) = rest.split_once(END).ok_or_else(lost)?;
+    fs::write(&path, [before, BEGIN, section, END, after].concat())?;
+    eprintln!("wrote {file}");
     Ok(())
 }
 

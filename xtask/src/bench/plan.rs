@@ -64,6 +64,7 @@ impl System {
         };
         match self {
             GradwireLocal if case.name.starts_with(LAYER) => of(Program::Layers, &[("", "")]),
+            GradwireLocal if case.name == MLP => of(Program::Train, &[("", "--local")]),
             GradwireLocal => of(Program::Gpt2, &[("", "--local")]),
             GradwireShm if case.name.starts_with(GPT2) => of(Program::Gpt2, &[("", "")]),
             TorchLocal => of(Program::TorchModels, &[("", "--local")]),
@@ -271,6 +272,9 @@ const fn case(name: &'static str, unit: Unit, systems: &'static [System]) -> Cas
 
 pub(super) const CASES: &[Case] = &[
     case("latency", Micros, ALL),
+    case("latency-multi-thread", Micros, OURS),
+    case("latency-blocking", Micros, OURS),
+    case("latency-no-polling", Micros, OURS),
     case("inflight-256", PerSecond, ALL),
     case("echo-4k", Micros, ALL),
     case("echo-1m", Gigabytes, ALL),
@@ -278,7 +282,21 @@ pub(super) const CASES: &[Case] = &[
     case("rref", Micros, TENSOR_SYSTEMS),
     case("autograd", Micros, TENSOR_SYSTEMS),
     case("optim", Micros, TENSOR_SYSTEMS),
-    case(MLP, PerSecond, TENSOR_SYSTEMS),
+    case(
+        MLP,
+        PerSecond,
+        &[
+            GradwireTcp,
+            GradwireShm,
+            GradwireZmq,
+            GradwireNng,
+            GradwireLocal,
+            PythonTcp,
+            PythonDefault,
+            TorchTcp,
+            TorchDefault,
+        ],
+    ),
     case("lifecycle-8", Millis, TENSOR_SYSTEMS),
     case(PIPELINE, PerSecond, &[GradwireTcp, GradwireShm, Gloo]),
     case(DDP, PerSecond, &[GradwireTcp, GradwireShm, PythonDefault, Gloo]),
@@ -300,9 +318,10 @@ pub(super) const CASES: &[Case] = &[
     case("layer-attention", Millis, LOCAL),
     case("layer-dropout", Millis, LOCAL),
     case("layer-cross-entropy", Millis, LOCAL),
-    case("latency-no-polling", Micros, OURS),
-    case("latency-multi-thread", Micros, OURS),
-    case("latency-blocking", Micros, OURS),
+    case("crowd-8", PerSecond, OURS),
+    case("crowd-8-no-polling", PerSecond, OURS),
+    case("long-link-requests", Gigabytes, &[GradwireTcp]),
+    case("long-link-replies", Gigabytes, &[GradwireTcp]),
     case("idle-cpu", Percent, OURS),
     case("idle-memory", Mebibytes, OURS),
     case("all-to-all-64", Mebibytes, OURS),
@@ -324,28 +343,42 @@ pub(super) enum Target {
     Beats(System, f64),
     /// At most so many times worse than another system.
     Within(System, f64),
+    /// At most so many times worse than the same system in another case.
+    WithinCase(&'static str, f64),
     /// At most this, in the case's unit.
     AtMost(f64),
 }
 
 /// What `system` is meant to reach in `case`.
 pub(super) fn targets(case: &Case, system: System) -> &'static [Target] {
-    use Target::{AtMost, Beats, Within};
+    use Target::{AtMost, Beats, Within, WithinCase};
     match (case.name, system) {
-        ("latency", GradwireTcp) => &[Beats(TorchTcp, 15.0), Beats(Tarpc, 2.0)],
-        ("latency", GradwireShm) => &[Beats(TorchDefault, 40.0)],
-        ("inflight-256", GradwireTcp) => &[Beats(TorchTcp, 100.0), Beats(Tarpc, 1.5)],
+        ("latency", GradwireTcp) => {
+            &[Beats(TorchTcp, 15.0), Beats(Tarpc, 2.0), Within(FloorTcp, 1.35)]
+        }
+        ("latency", GradwireShm) => &[Beats(TorchDefault, 40.0), Beats(FloorTcp, 3.0)],
+        ("latency-multi-thread" | "latency-blocking", _) => &[WithinCase("latency", 1.5)],
+        ("inflight-256", GradwireTcp) => &[Beats(TorchTcp, 100.0), Beats(Tarpc, 4.0)],
         ("inflight-256", GradwireShm) => &[Beats(GradwireTcp, 1.0)],
-        ("echo-1m", GradwireTcp) => &[Beats(TorchTcp, 3.0), Beats(Tonic, 1.4)],
-        ("echo-64m", GradwireTcp) => &[Beats(TorchTcp, 2.0), Beats(Tonic, 1.3)],
-        ("echo-1m" | "echo-64m", GradwireShm) => &[Beats(TorchDefault, 3.0)],
+        ("echo-1m", GradwireTcp) => {
+            &[Beats(TorchTcp, 3.0), Beats(Tonic, 1.4), Beats(FloorTcp, 0.9)]
+        }
+        ("echo-64m", GradwireTcp) => {
+            &[Beats(TorchTcp, 2.0), Beats(Tonic, 1.3), Beats(FloorTcp, 0.85)]
+        }
+        ("echo-1m", GradwireShm) => &[Beats(TorchDefault, 3.0), Beats(FloorShm, 0.7)],
+        ("echo-64m", GradwireShm) => &[Beats(TorchDefault, 3.0), Beats(FloorShm, 0.8)],
         ("latency" | "inflight-256" | "echo-1m", GradwireZmq | GradwireNng) => {
             &[Beats(TorchTcp, 1.0)]
         }
-        ("rref" | "autograd" | "optim", GradwireTcp) => &[Beats(TorchTcp, 10.0)],
-        ("rref" | "autograd" | "optim", GradwireShm) => &[Beats(TorchDefault, 15.0)],
+        ("rref" | "optim", GradwireTcp) => &[Beats(TorchTcp, 10.0)],
+        ("rref" | "optim", GradwireShm) => &[Beats(TorchDefault, 15.0)],
+        ("autograd", GradwireTcp) => &[Beats(TorchTcp, 35.0)],
+        ("autograd", GradwireShm) => &[Beats(TorchDefault, 40.0)],
         (MLP, GradwireTcp) => &[Beats(TorchTcp, 4.0)],
-        (MLP, GradwireShm) => &[Beats(TorchDefault, 4.0)],
+        (MLP, GradwireShm) => &[Beats(TorchDefault, 4.0), Beats(GradwireLocal, 0.8)],
+        ("crowd-8", _) => &[WithinCase("crowd-8-no-polling", 1.1)],
+        ("long-link-requests", _) => &[WithinCase("long-link-replies", 1.25)],
         ("lifecycle-8", GradwireTcp) => &[Beats(TorchTcp, 5.0)],
         ("lifecycle-8", GradwireShm) => &[Beats(TorchDefault, 5.0)],
         ("latency" | "inflight-256", PythonDefault) => &[Beats(TorchDefault, 5.0)],

@@ -81,8 +81,11 @@ impl Results {
 
     /// How many times better `series` is than `other` in the same case, if that was measured.
     pub(super) fn advantage(&self, series: &Series, other: System) -> Option<f64> {
-        let other = self.0.iter().find(|s| s.case.name == series.case.name && s.system == other)?;
-        Some(series.advantage_over(other))
+        Some(series.advantage_over(self.find(series.case.name, other)?))
+    }
+
+    pub(super) fn find(&self, case: &str, system: System) -> Option<&Series> {
+        self.0.iter().find(|series| series.case.name == case && series.system == system)
     }
 
     /// Leaves out the targets whose other system was not measured.
@@ -92,6 +95,10 @@ impl Results {
                 Target::AtMost(most) => (series.median(), series.median() <= most),
                 Target::Within(other, times) => {
                     let reached = self.advantage(series, other)?.recip();
+                    (reached, reached <= times)
+                }
+                Target::WithinCase(case, times) => {
+                    let reached = self.find(case, series.system)?.advantage_over(series);
                     (reached, reached <= times)
                 }
                 Target::Beats(other, times) => {
@@ -164,10 +171,14 @@ mod tests {
             series("idle-memory", System::GradwireTcp, &[21.0]),
             series("allreduce-4k-2", System::GradwireShm, &[8.0]),
             series("allreduce-4k-2", System::MpiShm, &[2.0]),
+            series("latency-blocking", System::GradwireTcp, &[12.5]),
         ]);
         let judged = results.0.iter().flat_map(|series| results.verdicts(series));
         let judged: Vec<_> = judged.map(|verdict| (verdict.reached, verdict.met)).collect();
-        assert_eq!(judged, [(15.0, true), (1.9, false), (1.5, true), (21.0, false), (4.0, false)]);
+        assert_eq!(
+            judged,
+            [(15.0, true), (1.9, false), (1.5, true), (21.0, false), (4.0, false), (1.25, true)]
+        );
         let line = results.json(&results.0[0]);
         assert!(line.starts_with(
             r#"{"case":"latency","system":"gradwire-tcp","median":10.0,"unit":"us","#

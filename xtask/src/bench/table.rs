@@ -49,6 +49,11 @@ pub(super) fn targets(results: &Results) -> Option<String> {
                     format!("{} the time", quantity(verdict.reached, Unit::Times)),
                     format!("≤ {times}×"),
                 ),
+                Target::WithinCase(case, times) => (
+                    format!("its `{case}`"),
+                    format!("{} the time", quantity(verdict.reached, Unit::Times)),
+                    format!("≤ {times}×"),
+                ),
                 Target::AtMost(most) => {
                     let most = format!("≤ {}", with_unit(most.to_string(), unit));
                     (String::new(), quantity(verdict.reached, unit), most)
@@ -62,7 +67,7 @@ pub(super) fn targets(results: &Results) -> Option<String> {
     markdown(["case", "system", "against", "measured", "target", "met"], 3..5, rows)
 }
 
-fn markdown<const N: usize>(
+pub(super) fn markdown<const N: usize>(
     heads: [&str; N],
     numeric: std::ops::Range<usize>,
     mut rows: Vec<[String; N]>,

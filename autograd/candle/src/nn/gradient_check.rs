@@ -22,7 +22,7 @@ const RELATIVE_TOLERANCE: f64 = 1e-5;
 /// use gradwire::nn::{check_gradients, ops};
 ///
 /// let x = Var::new(&[0.5f64, -1.0, 2.0], &Device::Cpu)?;
-/// check_gradients(&[&x], || ops::softmax(&x))?;
+/// check_gradients(&[&x], || ops::softmax_last_dim(&x))?;
 /// assert!(check_gradients(&[&x], || gradwire::candle_nn::ops::softmax_last_dim(&x)).is_err());
 /// # Ok::<(), gradwire::Failure>(())
 /// ```

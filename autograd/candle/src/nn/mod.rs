@@ -35,7 +35,7 @@ pub use self::layers::{
 };
 pub use self::model::{Model, MultiModule};
 pub use self::pipeline::{
-    Batch, BinaryCrossEntropy, CrossEntropy, Loss, Pipeline, SquaredError, serve_loss,
+    Batch, BinaryCrossEntropyWithLogits, CrossEntropy, Loss, MeanSquaredError, Pipeline, serve_loss,
 };
 pub use self::remote::RemoteModule;
 pub use self::stored::{LoadReport, Safetensors};

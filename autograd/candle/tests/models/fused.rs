@@ -48,7 +48,7 @@ fn activations() -> Result<()> {
         (ops::gelu, Tensor::gelu_erf),
         (ops::gelu_tanh, Tensor::gelu),
         (ops::silu, Tensor::silu),
-        (ops::softmax, |x| candle_nn::ops::softmax(x, D::Minus1)),
+        (ops::softmax_last_dim, |x| candle_nn::ops::softmax(x, D::Minus1)),
     ];
     for ((fused, formula), shape) in pairs.into_iter().flat_map(|it| ROWS.map(|rows| (it, rows))) {
         check(&[shape], |x| fused(&(&x[0] * 4.0)?), |x| formula(&(&x[0] * 4.0)?))?;

@@ -31,12 +31,18 @@ impl<E: Engine> Extension for WorkerState<E> {
             _ => None,
         };
         self.update_log.copy_lent_parameters::<E>(request);
-        Ok(tape.map(|tape| {
-            let callee = call.peer.clone();
-            Box::new(move |reply: Result<&mut Message, &Error>| {
-                reply.map_or(Ok(()), |reply| headers::read_edges(&tape, &callee, reply))
-            }) as ReplyHook
-        }))
+        let closed = self.unreleased.riders(call.peer);
+        if !closed.is_empty() {
+            headers::write_closed(&closed, request);
+        } else if tape.is_none() {
+            return Ok(None);
+        }
+        let (callee, unreleased) = (call.peer.clone(), self.unreleased.clone());
+        Ok(Some(Box::new(move |reply: Result<&mut Message, &Error>| {
+            let Ok(reply) = reply else { return Ok(()) };
+            closed.into_iter().for_each(|serial| _ = unreleased.remove(&callee, serial));
+            tape.map_or(Ok(()), |tape| headers::read_edges(&tape, &callee, reply))
+        })))
     }
 
     fn on_request(
@@ -45,6 +51,9 @@ impl<E: Engine> Extension for WorkerState<E> {
         request: &mut Message,
     ) -> Result<Option<Arc<dyn Ambient>>> {
         self.stacks.make_current();
+        for serial in headers::read_closed(request)? {
+            self.release(call.worker, call.peer, serial, Some(call.peer));
+        }
         if headers::read_no_grad(request) {
             return Ok(Some(self.no_grad.clone()));
         }

@@ -5,6 +5,7 @@
 //! buffer (`u32`); serials count up from the first. The header of unused edges lists the serials
 //! (`u64`) of edges that began on the message's receiver, and along which no gradient will come.
 //! A request that is made without gradients has an empty header that says so, and none of the others.
+//! Any request may list the serials (`u64`) of its caller's own contexts that have closed.
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use smallvec::SmallVec;
 
 use super::record::Roots;
 use super::tape::Tape;
+use super::unreleased::Serials;
 use crate::engine::{Engine, Held, Incoming, Outgoing, Role, contain};
 use crate::ids::{ContextSerial, Edge, EdgeSerial};
 
@@ -20,6 +22,7 @@ const CONTEXT: HeaderId = HeaderId(32);
 const EDGES: HeaderId = HeaderId(33);
 const UNUSED: HeaderId = HeaderId(34);
 const NO_GRAD: HeaderId = HeaderId(35);
+const CLOSED: HeaderId = HeaderId(36);
 
 /// How many unused edges one message names. The rest go with the next.
 const MOST_UNUSED: usize = 4096;
@@ -35,6 +38,18 @@ pub(crate) fn write_no_grad(request: &mut Message) {
 
 pub(crate) fn read_no_grad(request: &Message) -> bool {
     request.headers.get(NO_GRAD).is_some()
+}
+
+pub(super) fn write_closed(serials: &Serials, request: &mut Message) {
+    let value: Bytes = serials.iter().flat_map(|serial| serial.0.to_le_bytes()).collect();
+    request.headers.insert(CLOSED, &value);
+}
+
+pub(super) fn read_closed(request: &Message) -> Result<Serials> {
+    let (serials, []) = request.headers.get(CLOSED).unwrap_or_default().as_chunks() else {
+        return Err(malformed("closed contexts"));
+    };
+    Ok(serials.iter().map(|serial| ContextSerial(u64::from_le_bytes(*serial))).collect())
 }
 
 /// Puts `request` in the context, and says whether that is still open.

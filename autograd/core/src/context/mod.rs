@@ -1,7 +1,7 @@
 //! What a worker records of each gradient context, and how contexts spread and end.
 //!
 //! Each file uses only those before it: [`closed`], [`overlaps`], [`samples`], [`total`], [`record`],
-//! [`tape`], [`table`], [`headers`], [`current`], [`state`], [`release`], [`extension`].
+//! [`tape`], [`table`], [`unreleased`], [`headers`], [`current`], [`state`], [`release`], [`extension`].
 
 mod closed;
 pub(crate) mod current;
@@ -15,3 +15,4 @@ pub(crate) mod state;
 mod table;
 pub(crate) mod tape;
 mod total;
+mod unreleased;

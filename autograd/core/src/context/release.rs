@@ -15,6 +15,7 @@ use super::headers::Origin;
 use super::record::Recorded;
 use super::state::WorkerState;
 use super::tape::{Closing, Tape};
+use super::unreleased::Unreleased;
 use crate::engine::{Engine, on_large_stack};
 use crate::ids::{ContextId, ContextSerial};
 
@@ -27,6 +28,8 @@ const ENROL: RemoteFn<Vec<ContextSerial>, OpenContexts> =
 const RESIGN: RemoteFn<(WorkerInfo, Vec<ContextSerial>), ()> =
     RemoteFn::new("gradwire.grad.resign").control();
 
+/// A release waits for a request to ride on, and then for its reply, for up to this long each.
+const RIDE_PAUSE: Duration = Duration::from_millis(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) fn serve<E: Engine>(builder: Builder) -> Builder {
@@ -112,7 +115,7 @@ impl<E: Engine> WorkerState<E> {
             enrol::<E>(worker, opener.clone(), Vec::new());
         }
         self.stacks.make_current();
-        if let Some(recorded) = tape.and_then(|tape| close(worker, &tape, told_by)) {
+        if let Some(recorded) = tape.and_then(|tape| self.close(worker, &tape, told_by)) {
             // Otherwise each of its tensors would change stacks for itself.
             on_large_stack(|| drop(recorded));
         }
@@ -152,20 +155,47 @@ impl<E: Engine> WorkerState<E> {
             enrol::<E>(worker, opener, serials);
         }
     }
+
+    /// Closes a context whose body has ended, and gives what is left to drop.
+    fn close(
+        &self,
+        worker: &Worker,
+        tape: &Tape<E>,
+        told_by: Option<&WorkerInfo>,
+    ) -> Option<Recorded<E>> {
+        let recorded = tape.close(Closing::BodyEnded)?;
+        let informed = [Some(worker.info()), Some(&tape.opener), told_by];
+        for callee in recorded.callees.iter().filter(|callee| !informed.contains(&Some(callee))) {
+            if tape.opener != *worker.info() {
+                worker.deliver(callee, RELEASE, (tape.opener.clone(), tape.id.serial)).detach();
+            } else {
+                self.unreleased
+                    .add(callee, tape.id.serial, || release_later(worker, &self.unreleased));
+            }
+        }
+        Some(recorded)
+    }
 }
 
-/// Closes a context whose body has ended, and gives what is left to drop.
-fn close<E: Engine>(
-    worker: &Worker,
-    tape: &Tape<E>,
-    told_by: Option<&WorkerInfo>,
-) -> Option<Recorded<E>> {
-    let recorded = tape.close(Closing::BodyEnded)?;
-    let informed = [Some(worker.info()), Some(&tape.opener), told_by];
-    for callee in recorded.callees.iter().filter(|callee| !informed.contains(&Some(callee))) {
-        worker.deliver(callee, RELEASE, (tape.opener.clone(), tape.id.serial)).detach();
-    }
-    Some(recorded)
+/// Each such task sees to one batch, so that none outlasts the work that it belongs to.
+fn release_later(worker: &Worker, unreleased: &Arc<Unreleased>) {
+    let (handle, unreleased) = (worker.non_owning(), unreleased.clone());
+    let task = worker.spawn(async move {
+        handle.sleep(RIDE_PAUSE).await;
+        let send = |(callee, serial): &(WorkerInfo, ContextSerial)| {
+            if unreleased.remove(callee, *serial) {
+                handle.deliver(callee, RELEASE, (handle.info().clone(), *serial)).detach();
+            }
+        };
+        let (riding, waiting) = unreleased.take_batch();
+        waiting.iter().for_each(send);
+        if !riding.is_empty() {
+            handle.sleep(RIDE_PAUSE).await;
+            riding.iter().for_each(send);
+        }
+        Ok(())
+    });
+    task.detach();
 }
 
 /// Asks `opener` to sponsor `serials`, and closes what it says has closed.
@@ -192,7 +222,7 @@ fn enrol<E: Engine>(worker: &Worker, opener: WorkerInfo, serials: Vec<ContextSer
             }
         };
         let ended = state.table.lock().learn(opener.incarnation(), &open);
-        drop(Vec::from_iter(ended.iter().map(|tape| close(worker, tape, None))));
+        drop(Vec::from_iter(ended.iter().map(|tape| state.close(worker, tape, None))));
         Ok(())
     });
     task.detach();

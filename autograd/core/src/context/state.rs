@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::current::RequestState;
 use super::table::Table;
 use super::tape::Tape;
+use super::unreleased::Unreleased;
 use crate::engine::{Engine, EngineState, LargeStacks};
 use crate::ids::ContextId;
 use crate::parameter::UpdateLog;
@@ -18,6 +19,7 @@ use crate::parameter::UpdateLog;
 /// The worker's extension for the engine `E`.
 pub(crate) struct WorkerState<E: Engine> {
     pub(super) table: Mutex<Table<E>>,
+    pub(super) unreleased: Arc<Unreleased>,
     pub(crate) update_log: Arc<UpdateLog>,
     /// The state of every request that is in no context.
     pub(super) outside: Arc<RequestState<E>>,
@@ -34,6 +36,7 @@ impl<E: Engine> WorkerState<E> {
         let update_log = Arc::new(UpdateLog::default());
         Self {
             table: Mutex::default(),
+            unreleased: Arc::default(),
             outside: Arc::new(RequestState::new(update_log.clone(), None)),
             no_grad: Arc::new(RequestState::no_grad(update_log.clone())),
             update_log,

@@ -90,9 +90,9 @@ async fn all_hear_of_wrong_arguments(rig: &Rig) -> Outcome {
 
 async fn one_timeout_fails_it_for_all(rig: &Rig) -> Outcome {
     let (_workers, all) = team::<3>(rig).await?;
-    let [a, b, c] = all.each_ref().map(|one| one.timeout(None));
+    let [a, b, c] = all.each_ref().map(|one| one.with_timeout(None));
     let (hasty, patient) =
-        join(a.timeout(BRIEF).all_reduce([1], Sum), b.all_reduce([2], Sum)).await;
+        join(a.with_timeout(BRIEF).all_reduce([1], Sum), b.all_reduce([2], Sum)).await;
     for outcome in [hasty, patient, c.all_reduce([3], Sum).await] {
         fails_with(outcome, ErrorKind::Timeout, &["all_reduce", "waited for `c`"]);
     }
@@ -101,7 +101,8 @@ async fn one_timeout_fails_it_for_all(rig: &Rig) -> Outcome {
 
 async fn a_dropped_operation_fails_for_all(rig: &Rig) -> Outcome {
     let (workers, all) = team::<4>(rig).await?;
-    let sum = |position: usize| all[position].timeout(None).all_reduce(ramp(position, LARGE), Sum);
+    let sum =
+        |position: usize| all[position].with_timeout(None).all_reduce(ramp(position, LARGE), Sum);
     for is_polled in [false, true] {
         let mut dropped = Box::pin(sum(3));
         if is_polled {
@@ -127,8 +128,10 @@ async fn a_death_fails_every_operation(rig: &Rig) -> Outcome {
     let (a, b, joined) =
         join3(rig.join(&a, install), rig.join(&b, install), victim.receive::<()>()).await;
     let (a, b, ()) = (a?, b?, joined?);
-    let (on_a, on_b) =
-        (Communicator::new(&a).await?.timeout(None), Communicator::new(&b).await?.timeout(None));
+    let (on_a, on_b) = (
+        Communicator::new(&a).await?.with_timeout(None),
+        Communicator::new(&b).await?.with_timeout(None),
+    );
     // This one waits for a member that lives.
     let among_survivors = on_a.among(&on_a.members()[..2])?.all_reduce([1], Sum);
     let mut running = Box::pin(all_outcomes([
@@ -156,7 +159,7 @@ async fn a_failure_half_way_spares_the_input(rig: &Rig) -> Outcome {
         posts.hits().reached(2).await;
         b.stop();
     };
-    let survivor = on_a.timeout(None).all_reduce_into(&input, &mut output, Sum);
+    let survivor = on_a.with_timeout(None).all_reduce_into(&input, &mut output, Sum);
     let (survivor, stopped, ()) =
         join3(survivor, on_b.all_reduce(ramp(1, 1 << 18), Sum), stop).await;
     fails_with(survivor, ErrorKind::Connection, &["`b`"]);

@@ -2,7 +2,7 @@
 
 use gradwire_autograd::candle::candle_core::Tensor;
 use gradwire_autograd::candle::{Context, WorkerExt, candle_nn};
-use gradwire_autograd::nn::{Batch, Model, Pipeline, RemoteModule, SquaredError};
+use gradwire_autograd::nn::{Batch, MeanSquaredError, Model, Pipeline, RemoteModule};
 use gradwire_autograd::{is_grad_enabled, no_grad};
 use gradwire_core::{ErrorKind, RemoteFn};
 
@@ -66,7 +66,7 @@ async fn no_backward_pass_enters_a_frozen_stage(rig: &Rig) -> Outcome {
         let loss = (local[1].forward(&local[0].forward(&x)?)? - &target)?.sqr()?.mean_all()?;
         let pipeline = team.chain([body, dense("head", 4, 1)?]).await?;
         let batch = Batch::new().input("input", &x).target(&target);
-        let (_, gradients) = team.learn(&pipeline, &[batch], &SquaredError).await?;
+        let (_, gradients) = team.learn(&pipeline, &[batch], &MeanSquaredError).await?;
         assert_eq!(gradients.len(), 5);
         assert_close("the gradients", &gradients, &gradients_alone(&local[1..], &loss)?, 1e-6);
     }
@@ -83,10 +83,10 @@ async fn a_constant_loss_is_refused_unless_all_is_frozen(rig: &Rig) -> Outcome {
             Ok(pipeline.backward(&context, &x, &target, candle_nn::loss::mse).await?)
         })
     };
-    let on_the_stage = || team.learn(&pipeline, &batch, &SquaredError);
+    let on_the_stage = || team.learn(&pipeline, &batch, &MeanSquaredError);
     fails_with(on_the_driver().await, ErrorKind::Invalid, &["needs no gradient"]);
     fails_with(on_the_stage().await, ErrorKind::Invalid, &["needs no gradient"]);
-    for module in pipeline.modules() {
+    for module in pipeline.stages() {
         module.set_frozen(true).await?;
     }
     assert_close("the loss", &[on_the_driver().await?], &[on_the_stage().await?.0], 1e-6);
@@ -97,9 +97,9 @@ async fn evaluation_mode_alone_gives_gradients(rig: &Rig) -> Outcome {
     let team = Team::new(rig, 2).await?;
     let pipeline: Pipeline = team.chain([dense("only", 3, 1)?]).await?;
     let batch = [Batch::new().input("input", &matrix(2, 3, 0)).target(&matrix(2, 1, 1))];
-    let in_training = team.learn(&pipeline, &batch, &SquaredError).await?;
+    let in_training = team.learn(&pipeline, &batch, &MeanSquaredError).await?;
     pipeline.set_training(false).await?;
-    assert_eq!(team.learn(&pipeline, &batch, &SquaredError).await?, in_training);
+    assert_eq!(team.learn(&pipeline, &batch, &MeanSquaredError).await?, in_training);
     assert_eq!(in_training.1.len(), 4);
     Ok(())
 }

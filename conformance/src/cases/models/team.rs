@@ -75,7 +75,7 @@ impl Team {
         let pass = self.driver().autograd(async |context| {
             let loss = pipeline.backward_micro_batches(&context, micro_batches, loss).await?;
             let mut elements = Vec::new();
-            for module in pipeline.modules() {
+            for module in pipeline.stages() {
                 for gradient in module.gradients(&context).await?.values() {
                     elements.extend(flat(&gradient.to_dense()?));
                 }

@@ -98,7 +98,7 @@ async fn tied_weights_train_as_one_through_clipping_and_checkpoints(rig: &Rig) -
     let checkpoints = Checkpoints::new(rig.dir().join("checkpoints"));
     checkpoints.save(first.team.driver(), [&first.optimizer], &()).await?;
     let (export, saved) = (Safetensors::new(rig.dir().join("export")), values(&weights));
-    export.export(first.team.driver(), first.pipeline.modules()).await?;
+    export.export(first.team.driver(), first.pipeline.stages()).await?;
     assert_eq!(export.names()?, ["body.bias", "body.weight", "table.weight"]);
 
     // Both copies are now on one worker.
@@ -109,7 +109,7 @@ async fn tied_weights_train_as_one_through_clipping_and_checkpoints(rig: &Rig) -
     second.assert_has(&step_alone(3)?);
     let one_copy = export.load([&second.stages[0].module]).await;
     fails_with(one_copy, ErrorKind::Invalid, &["`table.weight` is tied"]);
-    export.load(second.pipeline.modules()).await?;
+    export.load(second.pipeline.stages()).await?;
     second.assert_has(&saved);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use gradwire_autograd::candle::candle_core::{self, Device, Tensor};
 use gradwire_autograd::candle::candle_nn::{self, BatchNormConfig};
 use gradwire_autograd::nn::{
-    Batch, CrossEntropy, Linear, Loss, Model, Pipeline, SquaredError, Weights, ops, serve_loss,
+    Batch, CrossEntropy, Linear, Loss, MeanSquaredError, Model, Pipeline, Weights, ops, serve_loss,
 };
 use gradwire_core::ErrorKind;
 use serde::{Deserialize, Serialize};
@@ -75,7 +75,7 @@ async fn a_skip_connection_and_a_branch_give_the_gradients_of_one_process(rig: &
             let placed = team.place(owner, if recomputes { model.recompute() } else { model });
             pipeline = pipeline.stage(placed.await?.module, takes, gives);
         }
-        let (own_loss, gradients) = team.learn(&pipeline, &batches, &SquaredError).await?;
+        let (own_loss, gradients) = team.learn(&pipeline, &batches, &MeanSquaredError).await?;
         assert_close("the loss", &[own_loss], &flat(&loss), 1e-6);
         assert_close("the gradients", &gradients, &gradients_alone(&local, &loss)?, 1e-6);
     }
@@ -182,9 +182,10 @@ async fn bf16_on_the_wire_halves_the_traffic(rig: &Rig) -> Outcome {
     let team = Team::new(rig, 3).await?;
     let full = team.chain([dense("up", 2, 1024)?, dense("down", 1024, 1)?]).await?;
     let batch = [Batch::new().input("input", &matrix(64, 2, 0)).target(&matrix(64, 1, 1))];
-    let (_, rounded) = team.learn(&full.clone().bf16_on_the_wire(), &batch, &SquaredError).await?;
+    let (_, rounded) =
+        team.learn(&full.clone().bf16_on_the_wire(), &batch, &MeanSquaredError).await?;
     let halved = team.bytes_moved();
-    let (_, exact) = team.learn(&full, &batch, &SquaredError).await?;
+    let (_, exact) = team.learn(&full, &batch, &MeanSquaredError).await?;
     // The activations go one way, and their gradients the other.
     let whole = team.bytes_moved() - halved;
     assert!((BYTES..BYTES * 12 / 10).contains(&halved), "{halved} bytes have moved");

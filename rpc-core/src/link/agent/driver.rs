@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::link::Link;
 use super::peer::Ending;
-use super::polling::Polling;
+use super::polling::{OthersTurn, Polling};
 use super::pump::Reading;
 use crate::kernel::runtime::BoxFuture;
 
@@ -139,13 +139,17 @@ impl Future for Driver {
                 this.link.is_polling.store(keep_polling, SeqCst);
             }
             this.keep_timer(now, cx);
+            let only_serves = !(has_written || turn.handoffs.completed || turn.handoffs.spawned);
+            let others = this.polling.turn_for_others(now, turn.needs_another_turn, only_serves);
             let link = &this.link;
             // What has just been handed work may compute for long. A plain wake lets another thread
             // take this task over, whereas one that is put off would wait for this thread.
             if turn.handoffs.spawned || is_more_due {
                 cx.waker().wake_by_ref();
+            } else if others == OthersTurn::PutOff {
+                continue;
             } else if turn.needs_another_turn || keep_polling {
-                if !turn.needs_another_turn {
+                if !turn.needs_another_turn && others != OthersTurn::Overdue {
                     if !(this.polling.keeps_core(now) && link.session.lock().is_calm()) {
                         std::thread::yield_now();
                         this.polling.has_yielded(now, link.hub.runtime().now());

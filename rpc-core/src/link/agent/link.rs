@@ -193,7 +193,11 @@ impl Link {
 
     pub(super) fn give_up(self: &Arc<Self>, id: u64) {
         let mut effects = vec![Effect::Relieve];
-        self.session.lock().give_up(id, &Error::new(ErrorKind::Cancelled, "cancelled"), &mut effects);
+        self.session.lock().give_up(
+            id,
+            &Error::new(ErrorKind::Cancelled, "cancelled"),
+            &mut effects,
+        );
         self.waker.wake_by_ref();
         self.perform(effects);
     }

@@ -19,6 +19,9 @@ const POLITE_WAITS: u32 = 16;
 const WINDOWS_FOR_A_REPLY: u32 = 20;
 /// After so many hits without a pause, being ready to sleep costs more than getting ready again will.
 const HITS_OF_A_STREAK: u32 = 16;
+/// How long a link that only serves looks for the next request before other tasks get their turn. On a
+/// runtime with several threads, that turn costs more than such a call.
+const NEXT_REQUEST: Duration = Duration::from_micros(4);
 
 /// Skips more and more waits while polling for them misses.
 #[derive(Default)]
@@ -45,6 +48,13 @@ impl Record {
     }
 }
 
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum OthersTurn {
+    AsUsual,
+    PutOff,
+    Overdue,
+}
+
 pub(super) struct Polling {
     window: Duration,
     until: Option<Instant>,
@@ -58,6 +68,12 @@ pub(super) struct Polling {
     kept_core_in_vain: bool,
     owes_yield: bool,
     polite_waits: u32,
+    /// How many turns in a row have moved something with no call of this worker's own.
+    served: u32,
+    next_requests: Record,
+    next_request_due: Option<Instant>,
+    /// When other tasks get their turn, however quickly requests come.
+    turn_due: Option<Instant>,
 }
 
 impl Polling {
@@ -74,6 +90,10 @@ impl Polling {
             kept_core_in_vain: false,
             owes_yield: false,
             polite_waits: 0,
+            served: 0,
+            next_requests: Record::default(),
+            next_request_due: None,
+            turn_due: None,
         }
     }
 
@@ -94,6 +114,33 @@ impl Polling {
             self.polite_waits = POLITE_WAITS;
         }
         !std::mem::take(&mut self.owes_yield) && self.keeps_core_until.is_some()
+    }
+
+    /// Decides about the turn that other tasks get after traffic. A link `only_serves` if it has neither
+    /// made, completed nor spawned anything in this turn.
+    pub(super) fn turn_for_others(
+        &mut self,
+        now: Instant,
+        has_moved: bool,
+        only_serves: bool,
+    ) -> OthersTurn {
+        self.served = if only_serves { self.served.saturating_add(has_moved.into()) } else { 0 };
+        let was_put_off = self.next_request_due.is_some();
+        if has_moved && self.next_request_due.take().is_some() {
+            self.next_requests.hit();
+        } else if self.next_request_due.take_if(|due| now >= *due).is_some() {
+            self.next_requests.miss();
+        }
+        let may_put_off = self.served >= HITS_OF_A_STREAK && !self.is_off();
+        if has_moved && may_put_off && self.next_requests.allows_wait() {
+            let turn_due = *self.turn_due.get_or_insert(now + LONGEST_WITHOUT_YIELD);
+            self.next_request_due = (now < turn_due).then(|| now + NEXT_REQUEST);
+        }
+        if may_put_off && self.next_request_due.is_some() {
+            return OthersTurn::PutOff;
+        }
+        (self.next_request_due, self.turn_due) = (None, None);
+        if was_put_off { OthersTurn::Overdue } else { OthersTurn::AsUsual }
     }
 
     /// Notes a new call, before [`advance`](Self::advance).
@@ -256,6 +303,31 @@ mod tests {
                 [false, is_more_due, is_more_due]
             );
         }
+    }
+
+    /// How many turns other tasks get in 1,000 requests that are `gap` apart, and their longest wait.
+    fn turns_of_others(gap: u32) -> (u32, Duration) {
+        let (mut polling, start) = (Polling::new(Duration::from_micros(100)), Instant::now());
+        let (mut turns, mut owed_since, mut longest) = (0, None, Duration::ZERO);
+        for micros in 0..1000 * gap {
+            let (now, has_moved) =
+                (start + Duration::from_micros(micros.into()), micros % gap == 0);
+            polling.advance(now, has_moved, false);
+            owed_since = owed_since.or(has_moved.then_some(now));
+            if polling.turn_for_others(now, has_moved, true) != OthersTurn::PutOff
+                && let Some(since) = owed_since.take()
+            {
+                (turns, longest) = (turns + 1, longest.max(now - since));
+            }
+        }
+        (turns, longest)
+    }
+
+    #[test]
+    fn other_tasks_wait_only_for_requests_that_follow_at_once_and_never_for_long() {
+        let (turns, longest) = turns_of_others(3);
+        assert!(turns < 150 && longest == LONGEST_WITHOUT_YIELD, "{turns}, {longest:?}");
+        assert_eq!(turns_of_others(10), (1000, NEXT_REQUEST));
     }
 
     #[test]

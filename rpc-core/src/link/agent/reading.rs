@@ -116,7 +116,8 @@ impl OpenCall for Link {
         });
         drop(state);
         let session = self.session.lock();
-        let (is_open, is_theirs) = (session.latest_open_call().is_some(), session.is_for_its_caller(id));
+        let (is_open, is_theirs) =
+            (session.latest_open_call().is_some(), session.is_for_its_caller(id));
         drop(session);
         if !(goes_on && is_theirs) {
             self.callers.lease.store(0, SeqCst);

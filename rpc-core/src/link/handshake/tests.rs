@@ -132,8 +132,15 @@ fn config(worker: WorkerInfo, nonce: u8, key: Option<&str>) -> AgentConfig {
 
 /// A new field fails to compile here, and so is not left out of the recordings.
 fn fields(introduction: &Introduction) -> String {
-    let Introduction { contact, group, credit_bytes, silence_limit, wanted, features, round_trip: _ } =
-        introduction;
+    let Introduction {
+        contact,
+        group,
+        credit_bytes,
+        silence_limit,
+        wanted,
+        features,
+        round_trip: _,
+    } = introduction;
     format!("{contact:?} {group} {credit_bytes} {silence_limit:?} {wanted:?} {features:?}")
 }
 

@@ -47,7 +47,8 @@ impl LaneQueue {
         if lane == Lane::Control {
             return true;
         }
-        let fits = self.outstanding == 0 || self.outstanding.saturating_add(cost) <= credit.bytes(lane.is_large());
+        let fits = self.outstanding == 0
+            || self.outstanding.saturating_add(cost) <= credit.bytes(lane.is_large());
         self.outstanding += if fits { cost } else { 0 };
         fits
     }

@@ -11,9 +11,9 @@ mod reassembly;
 mod serving;
 mod session;
 mod streak;
-mod window;
 #[cfg(test)]
 pub(super) mod tests;
+mod window;
 
 pub(super) use batch::Batch;
 pub(super) use budget::Budgets;

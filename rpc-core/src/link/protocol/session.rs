@@ -165,7 +165,11 @@ impl Session {
             );
             return Err((completion, Error::new(ErrorKind::Overloaded, message)));
         }
-        if request.is_awaited && !self.calls.any_awaited() { self.streak.count() } else { self.streak.end() }
+        if request.is_awaited && !self.calls.any_awaited() {
+            self.streak.count()
+        } else {
+            self.streak.end()
+        }
         Ok(self.calls.start(request, lane, completion, &mut self.outbox))
     }
 

@@ -153,7 +153,10 @@ impl Prepared {
         let (to, patient) = (pending.callee.info.clone(), form == CallForm::Blocking);
         // The group's own calls mostly wait for others, or have nobody waiting for them.
         let is_awaited = form != CallForm::Reference && class != Class::Quiet;
-        Ok(Self { pending, request: Request { to, message, deadline, priority, patient, is_awaited } })
+        Ok(Self {
+            pending,
+            request: Request { to, message, deadline, priority, patient, is_awaited },
+        })
     }
 
     /// Sends it. `finish` gets the outcome, and must [`settle`](Pending::settle) the call.

@@ -112,7 +112,7 @@ impl Group {
     /// ```
     /// # use gradwire_core::Group;
     /// let others = ["node1:29500".parse()?, "node2:29500".parse()?];
-    /// let group = Group::elastic("node0:29500", 0, 3).through(others);
+    /// let group = Group::elastic("node0:29500", 0, 3).seeds(others);
     /// # Ok::<(), gradwire_core::Error>(())
     /// ```
     pub fn elastic(meeting: impl MeetingPoint, rank: u32, size: u32) -> Self {
@@ -132,7 +132,7 @@ impl Group {
     /// Adds addresses at which members of an [elastic](Self::elastic) group [listen](crate::Builder::listen),
     /// so that this worker can join while rank 0 is away. Other kinds of group ignore them.
     #[must_use]
-    pub fn through(mut self, addresses: impl IntoIterator<Item = Address>) -> Self {
+    pub fn seeds(mut self, addresses: impl IntoIterator<Item = Address>) -> Self {
         self.through.extend(addresses);
         self
     }
@@ -158,14 +158,20 @@ impl Group {
         Self { join_timeout, ..self }
     }
 
-    /// Says whether this worker founds an [open](Self::open) group, which is otherwise for rank 0 to do.
-    ///
-    /// A member that says so, either way, [announces](MeetingPoint::announce) itself and admits those
-    /// who come to it, so the group can grow after its founder has gone. The meeting point must send
-    /// all newcomers to one member for as long as that is there, such as to the oldest.
+    /// Has this worker found an [open](Self::open) group, which is otherwise for rank 0 to do. All
+    /// others must then be [admitting newcomers](Self::admitting_newcomers), as this one is.
     #[must_use]
-    pub fn founding(self, is_founder: bool) -> Self {
-        Self { is_founder: Some(is_founder), ..self }
+    pub fn as_founder(self) -> Self {
+        Self { is_founder: Some(true), ..self }
+    }
+
+    /// Has this worker join an [open](Self::open) group whatever its rank, [announce](MeetingPoint::announce)
+    /// itself, and admit those who come to it. So the group can grow after its founder has gone.
+    ///
+    /// The meeting point must send all newcomers to one member for as long as that is there, such as to the oldest.
+    #[must_use]
+    pub fn admitting_newcomers(self) -> Self {
+        Self { is_founder: Some(self.is_founder.unwrap_or(false)), ..self }
     }
 
     /// This worker's rank.
@@ -194,7 +200,9 @@ impl Group {
             return Err(Error::invalid("an elastic group needs a size of at least 1"));
         }
         if self.is_founder.is_some() && self.membership != Membership::Open {
-            return Err(Error::invalid("`founding` is only for open groups"));
+            return Err(Error::invalid(
+                "`as_founder` and `admitting_newcomers` are only for open groups",
+            ));
         }
         if self.name.len() > MAX_GROUP_NAME_BYTES {
             return Err(Error::invalid(format!(

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use harness::{Load, Sample, WINDOW};
 
-use crate::functions::{ECHO, NOTHING};
+use crate::functions::{CALL_NEXT, ECHO, NOTHING};
 use crate::group::{PEER, Pair};
 
 pub async fn latency(pair: &Pair) -> Result<Sample> {
@@ -38,6 +38,16 @@ pub async fn inflight(pair: &Pair) -> Result<Sample> {
     let sample = stopwatch.rate(WINDOW)?;
     gradwire::join_all(pending).await?;
     Ok(sample)
+}
+
+/// Every worker calls the next, one call after another.
+pub async fn crowd(pair: &Pair) -> Result<Sample> {
+    const CALLS: usize = 200;
+    let (all, mut stopwatch) = (pair.worker.roster(), pair.stopwatch()?);
+    while stopwatch.lap()? {
+        gradwire::join_all(all.iter().map(|one| pair.worker.call(one, CALL_NEXT, CALLS))).await?;
+    }
+    Ok(Sample::of(stopwatch.rate(CALLS * all.len())?.value))
 }
 
 pub async fn echo(pair: &Pair, load: Load) -> Result<Sample> {

@@ -1,10 +1,12 @@
 //! What the callee serves.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use candle_core::{DType, Device, Tensor, Var};
 use gradwire::nn::Weight;
 use gradwire::{Builder, RRef, RemoteFn, join_all};
+
+use crate::long_link::MESSAGE_ELEMENTS;
 
 pub const NOTHING: RemoteFn<(), ()> = RemoteFn::new("nothing");
 pub const ECHO: RemoteFn<Tensor, Tensor> = RemoteFn::new("echo");
@@ -13,6 +15,11 @@ pub const NEW_PARAMETER: RemoteFn<(), Weight> = RemoteFn::opaque("new_parameter"
 pub const ADD_PARAMETER: RemoteFn<(RRef<Weight>, Tensor), Tensor> = RemoteFn::new("add_parameter");
 /// The least and the greatest element.
 pub const RANGE: RemoteFn<Tensor, (f32, f32)> = RemoteFn::new("range");
+pub const ELEMENTS: RemoteFn<Tensor, usize> = RemoteFn::new("elements");
+/// One large tensor, each time.
+pub const SAME_TENSOR: RemoteFn<(), Tensor> = RemoteFn::new("same_tensor");
+/// Makes so many empty calls to the next rank, one after another.
+pub const CALL_NEXT: RemoteFn<usize, ()> = RemoteFn::new("call_next");
 /// Calls every other member, and says how many answered.
 pub const CALL_ALL: RemoteFn<(), usize> = RemoteFn::new("call_all");
 pub const NEW_TOKEN: RemoteFn<(), Arc<()>> = RemoteFn::opaque("new_token");
@@ -27,7 +34,19 @@ pub fn variable() -> candle_core::Result<Tensor> {
 pub fn serve(builder: Builder) -> Builder {
     let token = Arc::new(());
     let tokens = Arc::downgrade(&token);
+    let large = LazyLock::new(|| Tensor::ones(MESSAGE_ELEMENTS, DType::F32, &Device::Cpu).ok());
     builder
+        .serve(ELEMENTS, |_, tensor| async move { Ok(tensor.elem_count()) })
+        .serve(SAME_TENSOR, move |_, ()| {
+            std::future::ready(large.clone().ok_or("no memory".into()))
+        })
+        .serve(CALL_NEXT, |cx, count| async move {
+            let next = (cx.worker().info().rank() + 1) % cx.worker().roster().len() as u32;
+            for _ in 0..count {
+                cx.worker().call(next, NOTHING, ()).await?;
+            }
+            Ok(())
+        })
         .serve(NOTHING, |_, ()| async { Ok(()) })
         .serve(ECHO, |_, tensor| async { Ok(tensor) })
         .serve(ADD, |_, (a, b)| async { Ok((a + b)?) })

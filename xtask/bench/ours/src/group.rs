@@ -11,7 +11,7 @@ use gradwire::{
 };
 use harness::{Peer, Process, Sample, Stopwatch, machine_time};
 
-use crate::{Case, Options, all_reduce, functions, pipeline, recovery, replicas};
+use crate::{Case, Options, all_reduce, functions, long_link, pipeline, recovery, replicas};
 
 /// The callee's rank.
 pub const PEER: u32 = 1;
@@ -50,7 +50,7 @@ fn builder(options: &Options, rank: u32) -> Builder {
 
 async fn join(options: &Options, rank: u32, meeting: impl MeetingPoint) -> Result<Worker> {
     let mut builder = builder(options, rank);
-    if options.case == Case::LatencyNoPolling {
+    if matches!(options.case, Case::LatencyNoPolling | Case::CrowdNoPolling) {
         builder = builder.polling(Duration::ZERO);
     }
     let size = options.case.workers();
@@ -68,7 +68,14 @@ pub async fn start(options: &Options) -> Result<(Worker, Vec<Peer>, Duration)> {
     }
     let (peers, started) = (Arc::new(Mutex::new(peers)), machine_time()?);
     let told = peers.clone();
-    let tell = move |line: &str| told.lock().unwrap().iter_mut().try_for_each(|it| it.tell(line));
+    let is_far = matches!(options.case, Case::LongLinkRequests | Case::LongLinkReplies);
+    let tell = move |line: &str| {
+        let line = match line.strip_prefix("tcp://").filter(|_| is_far) {
+            Some(address) => &long_link::proxy(address.parse()?)?.to_string(),
+            None => line,
+        };
+        told.lock().unwrap().iter_mut().try_for_each(|it| it.tell(line))
+    };
     let worker = join(options, 0, Host { backend: options.backend, tell }).await?;
     let peers = std::mem::take(&mut *peers.lock().unwrap());
     Ok((worker, peers, started))

@@ -5,6 +5,7 @@ mod collectives;
 mod footprint;
 mod functions;
 mod group;
+mod long_link;
 mod pipeline;
 mod recovery;
 mod replicas;
@@ -81,6 +82,12 @@ enum Case {
     LatencyNoPolling,
     LatencyMultiThread,
     LatencyBlocking,
+    #[value(name = "crowd-8")]
+    Crowd,
+    #[value(name = "crowd-8-no-polling")]
+    CrowdNoPolling,
+    LongLinkRequests,
+    LongLinkReplies,
     IdleCpu,
     IdleMemory,
     #[value(name = "all-to-all-64")]
@@ -97,7 +104,7 @@ enum Case {
 impl Case {
     fn workers(self) -> u32 {
         match self {
-            Self::Lifecycle => 8,
+            Self::Lifecycle | Self::Crowd | Self::CrowdNoPolling => 8,
             Self::AllToAll => 64,
             Self::AllReduce1m4 | Self::AllReduce64m4 | Self::AllReduceMemory => 4,
             _ => 2,
@@ -151,6 +158,9 @@ async fn measure(options: &Options) -> Result<Sample> {
         }
         Case::LatencyBlocking => calls::blocking_latency(pair),
         Case::Inflight => calls::inflight(pair).await,
+        Case::Crowd | Case::CrowdNoPolling => calls::crowd(pair).await,
+        Case::LongLinkRequests => long_link::requests(pair).await,
+        Case::LongLinkReplies => long_link::replies(pair).await,
         Case::Echo4k => calls::echo(pair, Load::Echo4k).await,
         Case::Echo1m => calls::echo(pair, Load::Echo1m).await,
         Case::Echo64m => calls::echo(pair, Load::Echo64m).await,

@@ -24,7 +24,7 @@ pub fn silu(x: &Tensor) -> Result<Tensor> {
 }
 
 /// Softmax over the last dimension. A row that is all negative infinity gives zeros.
-pub fn softmax(x: &Tensor) -> Result<Tensor> {
+pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
     with_float!(x.dtype(), F => softmax_of::<F>(&widen(x)?))?.to_dtype(x.dtype())
 }
 

@@ -8,6 +8,6 @@ pub(super) mod loss;
 mod norm;
 pub(crate) mod record;
 
-pub use self::activation::{gelu, gelu_tanh, silu, softmax};
+pub use self::activation::{gelu, gelu_tanh, silu, softmax_last_dim};
 pub use self::loss::{binary_cross_entropy_with_logits, cross_entropy};
 pub use self::norm::{layer_norm, rms_norm};

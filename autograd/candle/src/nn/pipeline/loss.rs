@@ -59,9 +59,9 @@ impl Loss for CrossEntropy {
 /// [Binary cross-entropy](crate::nn::ops::binary_cross_entropy_with_logits) between one output of logits
 /// and one target of probabilities.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct BinaryCrossEntropy;
+pub struct BinaryCrossEntropyWithLogits;
 
-impl Loss for BinaryCrossEntropy {
+impl Loss for BinaryCrossEntropyWithLogits {
     const NAME: &'static str = "gradwire.loss.binary_cross_entropy";
 
     fn count(&self, targets: &[Tensor]) -> Result<f64> {
@@ -75,9 +75,9 @@ impl Loss for BinaryCrossEntropy {
 
 /// The squared differences between one output and one target of its shape.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct SquaredError;
+pub struct MeanSquaredError;
 
-impl Loss for SquaredError {
+impl Loss for MeanSquaredError {
     const NAME: &'static str = "gradwire.loss.squared_error";
 
     fn count(&self, targets: &[Tensor]) -> Result<f64> {

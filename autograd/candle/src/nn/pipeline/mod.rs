@@ -14,7 +14,7 @@ use gradwire_autograd_core::no_grad;
 use gradwire_core::{RRef, Result, join_all};
 
 pub use self::batch::Batch;
-pub use self::loss::{BinaryCrossEntropy, CrossEntropy, Loss, SquaredError};
+pub use self::loss::{BinaryCrossEntropyWithLogits, CrossEntropy, Loss, MeanSquaredError};
 pub(super) use self::stage::serve;
 pub use self::stage::serve_loss;
 use self::stage::{Objective, Precision};
@@ -120,18 +120,18 @@ impl Pipeline {
     }
 
     /// Its stages, in order.
-    pub fn modules(&self) -> impl Iterator<Item = &RemoteModule> {
+    pub fn stages(&self) -> impl Iterator<Item = &RemoteModule> {
         self.stages.iter().map(|stage| &stage.module)
     }
 
     /// References to the weights of all stages. Dropping the future cancels its calls.
     pub async fn parameters(&self) -> Result<Vec<RRef<Weight>>> {
-        Ok(join_all(self.modules().map(RemoteModule::parameters)).await?.concat())
+        Ok(join_all(self.stages().map(RemoteModule::parameters)).await?.concat())
     }
 
     /// The same with their names, which may repeat. Dropping the future cancels its calls.
     pub async fn named_parameters(&self) -> Result<Vec<(String, RRef<Weight>)>> {
-        let named = join_all(self.modules().map(RemoteModule::named_parameters)).await?;
+        let named = join_all(self.stages().map(RemoteModule::named_parameters)).await?;
         Ok(named.into_iter().flatten().collect())
     }
 
@@ -153,13 +153,13 @@ impl Pipeline {
     /// The [reports](RemoteModule::load_report) of all stages as one, in which a tensor is unused only if no
     /// stage has read it. Dropping the future cancels its calls.
     pub async fn load_report(&self) -> Result<LoadReport> {
-        let reports = join_all(self.modules().map(RemoteModule::load_report)).await?;
+        let reports = join_all(self.stages().map(RemoteModule::load_report)).await?;
         Ok(LoadReport::of_all(&Vec::from_iter(reports.into_iter().flatten())))
     }
 
     /// Switches all stages between training and evaluation. Dropping the future cancels its calls.
     pub async fn set_training(&self, training: bool) -> Result<()> {
-        join_all(self.modules().map(|module| module.set_training(training))).await.map(drop)
+        join_all(self.stages().map(|module| module.set_training(training))).await.map(drop)
     }
 
     /// The output for the whole of `inputs`. Dropping the future starts no more micro-batches.

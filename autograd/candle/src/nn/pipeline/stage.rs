@@ -7,7 +7,7 @@ use gradwire_autograd_core::is_grad_enabled;
 use gradwire_core::{Builder, Call, Error, ErrorKind, Failure, RRef, RemoteFn, Result, join_all};
 use serde::{Deserialize, Serialize};
 
-use super::loss::{BinaryCrossEntropy, CrossEntropy, Loss, SquaredError};
+use super::loss::{BinaryCrossEntropyWithLogits, CrossEntropy, Loss, MeanSquaredError};
 use crate::calls::Method;
 use crate::engine::Context;
 use crate::error::{error, invalid};
@@ -141,8 +141,11 @@ pub fn serve_loss<L: Loss>(builder: Builder) -> Builder {
 }
 
 pub(crate) fn serve(builder: Builder) -> Builder {
-    let losses =
-        [serve_loss::<CrossEntropy>, serve_loss::<BinaryCrossEntropy>, serve_loss::<SquaredError>];
+    let losses = [
+        serve_loss::<CrossEntropy>,
+        serve_loss::<BinaryCrossEntropyWithLogits>,
+        serve_loss::<MeanSquaredError>,
+    ];
     (losses.into_iter().fold(builder, |builder, serve| serve(builder)))
         .serve(KEEP, |call, job| async move { forward(&call, job, |all| Ok(Outputs(all))).await })
         .serve(RETURN, |call, job| async move { forward(&call, job, Ok).await })

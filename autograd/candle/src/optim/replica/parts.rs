@@ -39,10 +39,17 @@ impl Parts {
         let mut place = |entry: Entry| {
             let length = entry.shape.iter().product();
             let part = if entry.is_f64 { Part::f64(length) } else { Part::f32(length) };
-            let part =
-                push(if entry.is_frozen && !entry.is_statistic { part.rare() } else { part });
+            let part = push(if entry.is_frozen && !entry.is_statistic {
+                part.maybe_unused()
+            } else {
+                part
+            });
             let rows = entry.shape.first().filter(|_| entry.ignores_zeros);
-            Placed { part, rows_part: rows.map(|&rows| push(Part::f32(rows).rare())), entry }
+            Placed {
+                part,
+                rows_part: rows.map(|&rows| push(Part::f32(rows).maybe_unused())),
+                entry,
+            }
         };
         let shares = shares.into_iter().map(|all| all.into_iter().map(&mut place).collect());
         Self { shares: shares.collect(), list }

@@ -66,7 +66,7 @@ impl Group {
     /// variable that is missing, malformed or at odds with another.
     ///
     /// `GRADWIRE_ADDRESS` may list more addresses after commas. If the group is [made
-    /// elastic](Self::into_elastic), ranks 1, 2 and so on listen at those, and all join [through](Self::through) them.
+    /// elastic](Self::into_elastic), ranks 1, 2 and so on listen at those, and all join [through](Self::seeds) them.
     pub fn from_env() -> Result<Self> {
         describe(&std::env::vars_os().collect())?.ok_or_else(|| {
             let ranks = LAUNCHERS.map(|(_, rank, _)| format!("`{rank}`")).join(", ");
@@ -184,7 +184,7 @@ impl Place<'_> {
             }
             let own = self.rank.checked_sub(1).and_then(|place| others.get(place as usize));
             let (group, own_address) = (self.at_given(first, "GRADWIRE_ADDRESS")?, own.cloned());
-            return Ok(Group { own_address, ..group.through(others) });
+            return Ok(Group { own_address, ..group.seeds(others) });
         }
         match self.launcher {
             Launcher::Torchrun if variables.is_true("TORCHELASTIC_USE_AGENT_STORE") => {

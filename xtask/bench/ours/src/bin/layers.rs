@@ -50,7 +50,7 @@ fn build(layer: Layer, weights: &Weights) -> Result<(Box<dyn Module>, Shape)> {
         Layer::Gelu => (Box::new(ops::gelu), of_width(4 * WIDTH)),
         Layer::GeluTanh => (Box::new(ops::gelu_tanh), of_width(4 * WIDTH)),
         Layer::Silu => (Box::new(ops::silu), of_width(4 * WIDTH)),
-        Layer::Softmax => (Box::new(ops::softmax), (BATCH, HEADS, LENGTH, LENGTH).into()),
+        Layer::Softmax => (Box::new(ops::softmax_last_dim), (BATCH, HEADS, LENGTH, LENGTH).into()),
         Layer::Norm => (Box::new(LayerNorm::new(weights, WIDTH, 1e-5)?), of_width(WIDTH)),
         Layer::RmsNorm => (Box::new(RmsNorm::new(weights, WIDTH, 1e-6)?), of_width(WIDTH)),
         Layer::Rotary => {
