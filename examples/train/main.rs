@@ -15,6 +15,7 @@ mod local;
 mod threads;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use gradwire::candle_core::{self, Tensor};
 use gradwire::candle_nn::loss::cross_entropy;
@@ -110,6 +111,8 @@ async fn run(flags: Flags) -> Result<()> {
     }
     let worker = recorder
         .attach(gradwire::worker(NAMES[group.rank() as usize]))
+        // About one step, so that a layer is still awake when its next request comes.
+        .polling(Duration::from_millis(2))
         .runtime(runtime)
         .transports(transports)
         .serve_blocking(HIDDEN, |_, arguments| Ok(hidden_layer(arguments)?))

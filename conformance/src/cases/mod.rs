@@ -28,6 +28,7 @@ mod open_groups;
 mod panics;
 mod passing;
 mod probe;
+mod reading;
 mod references;
 mod reinit;
 mod replicas;
@@ -62,6 +63,7 @@ pub(crate) fn all() -> Vec<Case> {
         strangers::cases(),
         limits::cases(),
         calls::cases(),
+        reading::cases(),
         futures::cases(),
         deferred::cases(),
         labels::cases(),

@@ -3,6 +3,7 @@
 use std::pin::pin;
 
 use futures_util::future::{Either, join, select, select_all};
+use gradwire_autograd::Context;
 use gradwire_core::{Destination, ErrorKind, RemoteFn, RpcFuture, Worker, block_on, join_all};
 
 use super::probe::*;
@@ -11,6 +12,7 @@ use super::training;
 use crate::harness::{
     Case, Counter, Fault, Outcome, Rig, Seat, case, eventually, fails_with, family, within,
 };
+use crate::tiny::Tiny;
 
 pub(super) fn cases() -> Vec<Case> {
     family(
@@ -134,7 +136,8 @@ async fn waits_for_the_librarys_own_messages(rig: &Rig) -> Outcome {
     assert_eq!(probe.freed.get(), 1);
 
     let late = rig.faults().on_request("b", training::CONTEXT_RELEASE, Fault::Hold, 1);
-    training::step(&workers[1], "c").await?;
+    // No request follows, for the news of its end to ride on.
+    Context::<Tiny>::open(&workers[1], async |_| Ok(workers[1].call("c", ECHO, 1).await?)).await?;
     assert_waits(rig, &workers, &late.hits().clone(), || drop(late)).await?;
     assert!(
         workers.iter().all(|worker| worker.snapshot().counts.values().all(|count| *count == 0))

@@ -19,6 +19,7 @@ pub(super) fn cases<E: Math>() -> Vec<Case> {
     vec![
         engine_case!(closing_frees_every_participant, "GRAD-30"),
         engine_case!(dropping_the_body_closes_the_context, "GRAD-30"),
+        engine_case!(release_rides_on_the_next_request, "GRAD-30").with_faults(),
         engine_case!(release_survives_broken_links, "GRAD-30").with_faults(),
         engine_case!(release_outlasts_any_number_of_broken_links, "GRAD-30").with_faults(),
         engine_case!(release_goes_down_a_long_chain, "GRAD-30"),
@@ -68,6 +69,21 @@ async fn dropping_the_body_closes_the_context<E: Math>(rig: &Rig) -> Outcome {
     lab.sync().await?;
     assert_eq!(lab.contexts(), [0; 3]);
     Ok(())
+}
+
+async fn release_rides_on_the_next_request<E: Math>(rig: &Rig) -> Outcome {
+    let lab = Lab::<E>::new(rig, 2).await?;
+    let _held = rig.faults().on_request("a", "gradwire.grad.release", Fault::Hold, usize::MAX);
+    let visit = async |site: Site<E>| site.call("b", [], async |_, []| Ok([])).await;
+    // A release that has waited too long for a request goes by itself, and stays held here.
+    loop {
+        let before = lab.contexts()[1];
+        lab.open("a", async |site, _| visit(site).await).await?;
+        lab.open("a", async |site, _| visit(site).await).await?;
+        if lab.contexts()[1] == before + 1 {
+            return Ok(());
+        }
+    }
 }
 
 async fn release_survives_broken_links<E: Math>(rig: &Rig) -> Outcome {

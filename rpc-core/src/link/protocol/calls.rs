@@ -115,7 +115,8 @@ impl Calls {
     }
 
     pub(super) fn fit_window(&mut self, elapsed: Duration, outbox: &mut Outbox) {
-        self.credit.iter_mut().for_each(|window| window.fit(elapsed));
+        let is_full = Lane::ALL.into_iter().any(|it| it.is_large() && self.waiting_bytes(it) > 0);
+        self.credit.iter_mut().for_each(|window| window.fit(elapsed, is_full));
         Lane::ALL.into_iter().for_each(|lane| self.send_waiting(lane, outbox));
     }
 

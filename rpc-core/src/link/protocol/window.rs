@@ -7,6 +7,8 @@ use crate::kernel::settings::base_credit;
 
 /// A window that is the limit lets through at most itself in a round trip, so this makes it grow.
 const HEADROOM: f64 = 4.0;
+/// How many bytes a second a link is taken to carry, until the peer has been seen to take fewer.
+const FIRST_RATE: f64 = 2e9;
 
 #[derive(Clone, Copy)]
 pub(super) struct Window {
@@ -19,7 +21,9 @@ pub(super) struct Window {
 
 impl Window {
     pub(super) fn new(credit: usize, round_trip: Duration) -> Self {
-        Self { bytes: base_credit(credit), credit, round_trip, returned: 0 }
+        let bytes =
+            ((FIRST_RATE * round_trip.as_secs_f64()) as usize).clamp(base_credit(credit), credit);
+        Self { bytes, credit, round_trip, returned: 0 }
     }
 
     pub(super) fn bytes(&self, is_large: bool) -> usize {
@@ -30,12 +34,13 @@ impl Window {
         self.returned = self.returned.saturating_add(bytes);
     }
 
-    /// Fits it to the rate at which the peer has taken requests. It shrinks slowly, since credit
-    /// comes back in lumps.
-    pub(super) fn fit(&mut self, elapsed: Duration) {
+    /// Fits it to the rate at which the peer has taken requests. It shrinks only while requests
+    /// wait for it, and slowly, since credit comes back in lumps.
+    pub(super) fn fit(&mut self, elapsed: Duration, is_full: bool) {
         let rate = std::mem::take(&mut self.returned) as f64 / elapsed.as_secs_f64();
         let wanted = (HEADROOM * rate * self.round_trip.as_secs_f64()) as usize;
-        self.bytes = wanted.max(self.bytes / 16 * 15).clamp(base_credit(self.credit), self.credit);
+        let least = if is_full { self.bytes / 16 * 15 } else { self.bytes };
+        self.bytes = wanted.max(least).clamp(base_credit(self.credit), self.credit);
     }
 }
 
@@ -52,7 +57,7 @@ mod tests {
         for _ in 0..100 {
             let allowed = window.bytes(true) as f64 * tick.div_duration_f64(2 * window.round_trip);
             window.count_return((allowed as usize).min(rate * MIB / 20));
-            window.fit(tick);
+            window.fit(tick, true);
         }
         window.bytes(true) / MIB
     }
@@ -63,7 +68,8 @@ mod tests {
         assert_eq!(settled(&mut Window::new(usual, Duration::from_micros(500)), 5000), 16);
         assert_eq!(settled(&mut Window::new(16 * MIB, long), 5000), 16);
         let window = &mut Window::new(usual, long);
-        assert_eq!((settled(window, 5000), window.bytes(false) / MIB), (64, 16));
-        assert_eq!(settled(window, 10), 16);
+        window.fit(long, false);
+        assert_eq!([true, false].map(|is_large| window.bytes(is_large) / MIB), [64, 16]);
+        assert_eq!([10, 5000].map(|rate| settled(window, rate)), [16, 64]);
     }
 }

@@ -14,7 +14,7 @@ fn before_the_handshake_nothing_is_sent() {
     let mut a = End::connecting(&Arc::new(Budgets::new(tight())));
     let id = a.call(TopLevel, 1);
     a.cancel(id);
-    a.session.open(CREDIT);
+    a.session.open(CREDIT, Duration::ZERO);
     assert_eq!((a.failure(id), a.session.has_output()), (Some((Cancelled, false)), false));
 }
 

@@ -1,5 +1,7 @@
 //! Heartbeats, goodbyes, and links that end with work under way.
 
+use std::time::Duration;
+
 use super::pair::ErrorKind::Connection;
 use super::pair::FrameType::{Chunk, Goodbye, Heartbeat, Reply, Request as RequestFrame};
 use super::pair::*;
@@ -103,7 +105,7 @@ fn closing_aborts_handlers_and_starts_none() {
 fn a_closed_session_takes_no_call_and_no_request() {
     let (mut a, mut b) = pair(tight());
     b.close();
-    b.session.open(CREDIT);
+    b.session.open(CREDIT, Duration::ZERO);
     b.session.drain(None);
     let error = b.send(request(Control, message(0))).unwrap_err();
     assert_eq!((error.kind(), error.may_have_run()), (Connection, false));

@@ -1,6 +1,7 @@
 //! The caller's side of flow control: what waits for credit, and when credit comes back.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::pair::FrameType::{Chunk, Credit, Request as RequestFrame};
 use super::pair::*;
@@ -16,7 +17,7 @@ fn nothing_leaves_before_the_handshake() {
     let mut a = End::connecting(&Arc::new(Budgets::new(tight())));
     let ids = [Control, TopLevel, Nested].map(|priority| a.call(priority, 1));
     assert!(!a.session.has_output());
-    a.session.open(CREDIT);
+    a.session.open(CREDIT, Duration::ZERO);
     assert_eq!(requests(&mut a), ids);
 }
 
@@ -26,7 +27,7 @@ fn the_credit_is_the_peers_and_is_spent_to_the_byte() {
     for (credit, sent) in [(credit, 3), (credit - 1, 2)] {
         let mut a = End::connecting(&Arc::new(Budgets::new(Limits::default())));
         let mut b = End::open(Limits { credit_bytes: credit, ..tight() });
-        a.session.open(credit);
+        a.session.open(credit, Duration::ZERO);
         (0..4).for_each(|_| _ = a.call(TopLevel, LARGE));
         assert_eq!(a.send_to(&mut b).len(), 2 * sent);
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::AbortHandle;
 use parking_lot::Mutex;
@@ -96,7 +96,7 @@ impl End {
     /// An end whose peer has the same limits, after the handshake.
     pub(super) fn open(limits: Limits) -> Self {
         let mut end = Self::connecting(&Arc::new(Budgets::new(limits)));
-        end.session.open(limits.credit_bytes, std::time::Duration::ZERO);
+        end.session.open(limits.credit_bytes, Duration::ZERO);
         end
     }
 
