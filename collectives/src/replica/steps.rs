@@ -108,8 +108,8 @@ impl<S: State> Replica<S> {
     /// `compute` [adds](Shard::add) the gradients of a shard's loss, and gives that loss. Any replica may be
     /// asked for any shard, so it must depend only on [`steps`](Self::steps) and the shard's index.
     ///
-    /// If it fails anywhere, or a loss is not finite, the step fails on every replica. It then counts and
-    /// changes nothing, and the next may follow. After any other error this replica is out.
+    /// If it fails anywhere, or a loss is not finite, the step fails on every replica. It changes no
+    /// weight but is counted, and the next may follow. After any other error this replica is out.
     /// So it is if the future is dropped, and the others then wait until its worker stops.
     pub async fn step<F>(
         &mut self,

@@ -85,7 +85,7 @@ class Replica:
         and the index. Do not call `backward`, `zero_grad` or the optimizer's `step`.
 
         If `forward` raises anywhere, or a loss is not finite, every replica raises an `RpcError` of
-        the kind `"Failed"`. The step then counts and changes nothing, and the next may follow.
+        the kind `"Failed"`. No weight changes, `steps` counts it, and the next may follow.
         After any other `RpcError`, or Ctrl-C, this replica has left the group.
         """
         if shards < 1:

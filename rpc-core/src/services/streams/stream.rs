@@ -72,7 +72,7 @@ impl<T> RemoteStream<T> {
     /// Lets the producer be `items` ahead of what has been taken, in place of 16. Zero counts as one.
     ///
     /// The setting travels with the stream. The producer also waits while those items hold its worker's
-    /// [`credit_bytes`](crate::Limits::credit_bytes).
+    /// [`credit_bytes`](crate::Limits::credit_bytes), or 16 MiB if that is the default.
     pub fn with_window(mut self, items: usize) -> Self {
         if let State::Open(reader) = self.0.get_mut() {
             reader.cursor.window = NonZeroUsize::new(items).unwrap_or(NonZeroUsize::MIN);

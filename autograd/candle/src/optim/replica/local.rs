@@ -39,8 +39,8 @@ impl<P: Serialize + DeserializeOwned> Replica<LocalOptimizer, P> {
     /// `forward` gives the loss of the shard with that index. Any replica may be asked for any shard, so that
     /// must depend only on [`steps`](Self::steps) and the index. It and the backward pass run on this thread.
     ///
-    /// If it fails anywhere, or a loss is not finite, the step fails on every replica. It then counts and
-    /// changes nothing, and the next may follow. After any other error this replica has left the group.
+    /// If it fails anywhere, or a loss is not finite, the step fails on every replica. It changes no
+    /// weight but is counted, and the next may follow. After any other error this replica has left the group.
     /// If the future is dropped, it takes no more steps, and the others wait until the worker stops.
     pub async fn step<L: Into<ShardLoss<Tensor>>>(
         &mut self,

@@ -164,7 +164,7 @@ fn an_error_names_the_variable() {
         ("WORLD_SIZE=2", "`RANK` is not set, though `WORLD_SIZE` is"),
         ("JOB_COMPLETION_INDEX=0", "`GRADWIRE_SIZE` is not set"),
         (&format!("{TRAIN_JOB} PET_NNODES=2:4"), "`PET_NNODES` cannot be \"2:4\""),
-        (&format!("{TRAIN_JOB} PET_MASTER_PORT="), "`PET_MASTER_PORT` is not set"),
+        (&TRAIN_JOB.replace("29500", ""), "`PET_MASTER_PORT` is not set"),
         ("RANK=-1 WORLD_SIZE=2", "`RANK` cannot be \"-1\""),
         ("RANK=2 WORLD_SIZE=2", "`RANK` is 2, but `WORLD_SIZE` is 2"),
         ("PMI_RANK=0 PMI_SIZE=2 GRADWIRE_SIZE=3", "`GRADWIRE_SIZE` is 3, but `PMI_SIZE` is 2"),
