@@ -1,4 +1,4 @@
-//! Callers that read their own replies, and what else must go on meanwhile.
+//! Callers that read their own replies, handlers that write theirs, and what else must go on meanwhile.
 
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -14,6 +14,7 @@ pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(a_caller_decodes_its_own_reply_unless_told_not_to, "CALL-43"),
         case!(the_link_goes_on_when_its_caller_stops_reading, "CALL-43"),
+        case!(a_blocking_handlers_thread_encodes_its_reply, "CALL-44"),
     ];
     family("calls", cases.map(Case::needs_transport))
 }
@@ -96,4 +97,22 @@ async fn the_link_goes_on_when_its_caller_stops_reading(rig: &Rig) -> Outcome {
     take_link(&a).await?;
     b.abandon(&Error::new(ErrorKind::Failed, "it gives up")).await;
     eventually("its goodbye has been read", || a.is_gone(b.info())).await
+}
+
+async fn a_blocking_handlers_thread_encodes_its_reply(rig: &Rig) -> Outcome {
+    /// Leaves with the thread that has made it, and arrives as whether that one has encoded it.
+    #[derive(Serialize, Deserialize)]
+    struct Made(#[serde(serialize_with = "is_here", deserialize_with = "if_so")] Option<ThreadId>);
+    fn is_here<S: serde::Serializer>(maker: &Option<ThreadId>, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bool(*maker == Some(thread::current().id()))
+    }
+    fn if_so<'de, D: Deserializer<'de>>(from: D) -> Result<Option<ThreadId>, D::Error> {
+        Ok(bool::deserialize(from)?.then(|| thread::current().id()))
+    }
+    const MAKE_HERE: RemoteFn<(), Made> = RemoteFn::new("make_here");
+    let make = |_, ()| Ok(Made(Some(thread::current().id())));
+    let [a, _b] = rig.workers(|builder| builder.serve_blocking(MAKE_HERE, make)).await?;
+    // A handler that ends before its task has first been polled leaves the reply to that.
+    while a.call("b", MAKE_HERE, ()).await?.0.is_none() {}
+    Ok(())
 }

@@ -27,6 +27,8 @@ _COMPRESSED = {
     torch.sparse_csc: (Tensor.ccol_indices, Tensor.row_indices),
     torch.sparse_bsc: (Tensor.ccol_indices, Tensor.row_indices),
 }
+# No reducer applies to these, so they need no pickler of ours.
+_ATOMS = {type(None), bool, int, float, str}
 _USUAL_REDUCTIONS = Tensor.__reduce_ex__, Parameter.__reduce_ex__
 # Half of what a message may have. Further constants go inside the pickle, which is slower.
 _MOST_BUFFERS = 1 << 15
@@ -55,6 +57,8 @@ def pack(
     copied: frozenset[int] = frozenset(),
 ) -> Payload:
     """`has_edges` says whether gradients are to come back. `tensors.export` explains `loans`."""
+    if type(value) in _ATOMS:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL), [], []
     if is_plain(value, has_edges):
         return b"", [export(value, has_edges, loans)], []
     file = io.BytesIO()

@@ -16,6 +16,7 @@ pub(crate) mod message;
 mod pages;
 pub(crate) mod pool;
 mod process;
+pub(crate) mod resumable;
 pub(crate) mod runtime;
 pub(crate) mod scope;
 pub(crate) mod settings;

@@ -25,6 +25,7 @@ use super::identity::WorkerInfo;
 use super::latch::Latch;
 use super::message::Message;
 use super::pool::{Pool, Threads};
+use super::resumable;
 use super::runtime::Runtime;
 use super::scope::{Ambients, RequestState, Scope};
 
@@ -55,6 +56,14 @@ pub(crate) struct Tasks {
     cleaners: Arc<Pool>,
     stopped: AtomicBool,
     running: Mutex<FxHashMap<ActivityId, AbortHandle>>,
+}
+
+/// Where the task that waits for a blocking job is polled once that has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Waiter {
+    StaysOnExecutor,
+    /// Only for a task whose rest does not need its executor's thread.
+    GoesOnInPool,
 }
 
 /// A task's work and what must outlast it. Fields drop in this order, however the task ends.
@@ -206,8 +215,18 @@ impl Tasks {
     /// Runs `work` on the pool. Dropping the returned future before its turn drops it at once.
     pub(crate) fn spawn_blocking<T: Send + 'static>(
         self: &Arc<Self>,
+        scope: Scope,
+        priority: Priority,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> RpcFuture<T> {
+        self.submit(scope, priority, Waiter::StaysOnExecutor, work)
+    }
+
+    pub(crate) fn submit<T: Send + 'static>(
+        self: &Arc<Self>,
         mut scope: Scope,
         priority: Priority,
+        waiter: Waiter,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> RpcFuture<T> {
         (scope.request.on_executor, scope.request.holds_thread) = (false, true);
@@ -218,6 +237,7 @@ impl Tasks {
         let (tasks, skip) = (self.clone(), cancelled.clone());
         let job = move |turn: Result<()>| {
             let task = task;
+            let may_resume = waiter == Waiter::GoesOnInPool && turn.is_ok();
             let turn = turn.and_then(|()| tasks.check_running());
             let outcome = if turn.is_ok() && skip.get().is_none() {
                 JOB_CANCELLED.set(Some(skip));
@@ -227,7 +247,12 @@ impl Tasks {
                 turn.and_then(|()| Err(Promise::<T>::lost()))
             };
             tasks.dispose(scope);
-            tasks.complete(task.promise, outcome);
+            if !may_resume {
+                return tasks.complete(task.promise, outcome);
+            }
+            let (unheard, waiter) = resumable::claim(|| task.promise.complete(outcome));
+            unheard.into_iter().for_each(|value| tasks.dispose(value));
+            drop((task._activity, waiter));
         };
         let (tasks, id) = (self.clone(), self.pool.submit(priority, Box::new(job)));
         let cancel = move || {

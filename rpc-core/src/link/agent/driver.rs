@@ -150,7 +150,7 @@ impl Future for Driver {
                 continue;
             } else if turn.needs_another_turn || keep_polling {
                 if !turn.needs_another_turn && others != OthersTurn::Overdue {
-                    if !(this.polling.keeps_core(now) && link.session.lock().is_calm()) {
+                    if !(this.polling.keeps_core(now) && link.session.lock().only_awaits_few()) {
                         std::thread::yield_now();
                         this.polling.has_yielded(now, link.hub.runtime().now());
                     } else if !has_written {

@@ -19,6 +19,7 @@ use super::peer::Ending;
 use crate::kernel::deferral::{self, Garbage};
 use crate::kernel::error::{Error, Result};
 use crate::kernel::message::Message;
+use crate::kernel::resumable::Resumable;
 use crate::kernel::runtime::BoxFuture;
 use crate::link::protocol::Effect;
 
@@ -193,7 +194,7 @@ impl Link {
         abort: AbortRegistration,
     ) {
         let link = self.clone();
-        self.hub.runtime().spawn(Box::pin(async move {
+        self.hub.runtime().spawn(Box::pin(Resumable::new(async move {
             let Ok(outcome) = Abortable::new(handler, abort).await else { return };
             let mut session = link.session.lock();
             session.reply(id, outcome);
@@ -202,6 +203,6 @@ impl Link {
             drop(session);
             link.send_queued(Queued { write_now, needs_driver });
             link.hub.budgets.wake_waiters();
-        }));
+        })));
     }
 }

@@ -104,6 +104,11 @@ impl Session {
         self.calls.len() + self.serving.len() <= MAX_CALLS_TO_WRITE_AT_ONCE
     }
 
+    /// Whether no handler is running, which might need this core, and few calls are open.
+    pub(in crate::link) fn only_awaits_few(&self) -> bool {
+        self.serving.len() == 0 && self.is_calm()
+    }
+
     pub(in crate::link) fn is_idle(&self) -> bool {
         self.calls.len() + self.serving.len() == 0
     }

@@ -9,6 +9,7 @@ use super::handler::{Body, Call, Invocation, failed};
 use crate::kernel::agent::Priority;
 use crate::kernel::error::{Error, ErrorKind, Failure, Result};
 use crate::kernel::settings::Limits;
+use crate::kernel::tasks::Waiter;
 
 /// The number of threads bounds what smaller requests can hold.
 const LEAST_CHARGED_BYTES: usize = 64 << 10;
@@ -34,16 +35,17 @@ where
             let (handler, scope, backlog) = (self.0.clone(), call.scope.clone(), replies.clone());
             let (charge, own_turn) =
                 (awaited.as_ref().map(|awaited| awaited.0.clone()), turn.take());
-            let job = calls.tasks.spawn_blocking(scope, invocation.priority, move || {
-                let (_charge, has_room) =
-                    (charge, backlog.is_none_or(|backlog| backlog.has_room()));
-                drop(own_turn);
-                Ok(if has_room {
-                    Attempt::Ran(handler(call, arguments))
-                } else {
-                    Attempt::HeldBack(call, arguments)
-                })
-            });
+            let job =
+                calls.tasks.submit(scope, invocation.priority, Waiter::GoesOnInPool, move || {
+                    let (_charge, has_room) =
+                        (charge, backlog.is_none_or(|backlog| backlog.has_room()));
+                    drop(own_turn);
+                    Ok(if has_room {
+                        Attempt::Ran(handler(call, arguments))
+                    } else {
+                        Attempt::HeldBack(call, arguments)
+                    })
+                });
             // The pool refuses a job before it runs, and a panic is marked further up.
             (call, arguments) = match job.await? {
                 Attempt::Ran(outcome) => return outcome.map_err(failed),
