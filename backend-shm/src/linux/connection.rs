@@ -1,6 +1,7 @@
 //! A connection: the rings, with a Unix socket as their doorbell.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
@@ -94,6 +95,13 @@ impl Connection for ShmConnection {
 
     fn try_recv(&mut self, into: &mut [u8]) -> Poll<io::Result<usize>> {
         ready!(self.state.poll_open(&self.socket, None))?.try_recv(&self.socket, into)
+    }
+
+    fn try_recv_uninit<'a>(
+        &mut self,
+        into: &'a mut [MaybeUninit<u8>],
+    ) -> Poll<io::Result<&'a mut [u8]>> {
+        ready!(self.state.poll_open(&self.socket, None))?.try_recv_uninit(&self.socket, into)
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

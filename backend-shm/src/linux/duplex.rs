@@ -1,9 +1,11 @@
 //! Two rings and one doorbell: when an end may sleep, and what wakes it.
 
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::task::{Context, Poll};
 
 use super::ring::{Memory, Reader, Writer};
+use super::sys::{self, Mapping};
 
 /// How the two ends wake each other.
 pub(super) trait Doorbell {
@@ -121,5 +123,18 @@ impl<M: Memory> Duplex<M> {
             self.receiving = Direction::Awake;
         }
         Ok(())
+    }
+}
+
+impl Duplex<Mapping> {
+    pub(super) fn try_recv_uninit<'a>(
+        &mut self,
+        bell: &impl Doorbell,
+        into: &'a mut [MaybeUninit<u8>],
+    ) -> Poll<io::Result<&'a mut [u8]>> {
+        match sys::read_uninit(&mut self.reader, into, || bell.ring())? {
+            [] if !self.reader.is_closed() && !self.peer_gone => Poll::Pending,
+            filled => Poll::Ready(Ok(filled)),
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! is checked before use, so the worst that a peer can do is to send wrong bytes.
 
 use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 /// The numbers that a ring shares besides its bytes. All start at zero.
@@ -199,12 +200,24 @@ impl<M: Memory> Reader<M> {
         into: &mut [u8],
         wake: impl Fn() -> io::Result<()>,
     ) -> io::Result<usize> {
+        let room = into.len();
+        self.read_with(room, |memory, offset, to| memory.copy_out(offset, &mut into[to]), wake)
+    }
+
+    /// The same with `copy`, which is given each piece's offset in the ring and its place within `room`.
+    /// The places follow each other from zero, and end at the result.
+    pub(super) fn read_with(
+        &mut self,
+        room: usize,
+        mut copy: impl FnMut(&M, usize, Range<usize>),
+        wake: impl Fn() -> io::Result<()>,
+    ) -> io::Result<usize> {
         let mut filled = 0;
-        while filled < into.len() && self.has_bytes()? {
+        while filled < room && self.has_bytes()? {
             let offset = offset::<M>(self.read, self.memory.load(Word::Origin, Relaxed));
             let most = self.backlog().min(M::CAPACITY - offset).min(M::PIECE);
-            let length = most.min(into.len() - filled);
-            self.memory.copy_out(offset, &mut into[filled..][..length]);
+            let length = most.min(room - filled);
+            copy(&self.memory, offset, filled..filled + length);
             filled += length;
             self.read += length as u64;
             self.memory.store(Word::Read, self.read, Release);

@@ -3,6 +3,8 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -10,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use rustix::fs::{SealFlags, fcntl_get_seals, fstat, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
-use super::ring::{Memory, Word};
+use super::ring::{Memory, Reader, Word};
 
 /// One ring's part of a shared file: its bytes, and then its words.
 ///
@@ -103,6 +105,24 @@ impl Memory for Mapping {
         // SAFETY: the range stays mapped and reads as zeros. Failure only means that the pages stay.
         let _ = unsafe { madvise(self.0.cast(), Self::CAPACITY, Advice::LinuxRemove) };
     }
+}
+
+/// As [`Reader::read`], into memory that has not been cleared. Gives the part that it has filled.
+pub(super) fn read_uninit<'a>(
+    reader: &mut Reader<Mapping>,
+    into: &'a mut [MaybeUninit<u8>],
+    wake: impl Fn() -> io::Result<()>,
+) -> io::Result<&'a mut [u8]> {
+    let room = into.len();
+    let copy_out = |mapping: &Mapping, offset, to: Range<usize>| {
+        let to = &mut into[to];
+        let from = mapping.range(offset, to.len());
+        // SAFETY: as in `copy_in`.
+        unsafe { copy(from, to.as_mut_ptr().cast(), to.len()) }
+    };
+    let filled = reader.read_with(room, copy_out, wake)?;
+    // SAFETY: the pieces that have been copied cover exactly these bytes.
+    Ok(unsafe { into[..filled].assume_init_mut() })
 }
 
 /// Copies in pieces if `to` lies just after `from` in its page, as after a frame's header. There, the

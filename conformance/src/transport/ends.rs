@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -255,8 +255,18 @@ impl End {
 
     pub(super) fn receive(&mut self, into: &mut [u8]) -> Outcome<io::Result<usize>> {
         let polling = self.poller.polling;
+        // A caller that is busy has two ways to receive, and may mix them.
+        let mut uninit =
+            Box::new_uninit_slice(if into.len().is_multiple_of(3) { 0 } else { into.len() });
         self.poller.wait("`poll_recv`", |cx| match polling {
-            Polling::Busy => self.connection.try_recv(into),
+            Polling::Busy if uninit.is_empty() => self.connection.try_recv(into),
+            Polling::Busy => match ready!(self.connection.try_recv_uninit(&mut uninit))? {
+                [] => self.connection.try_recv(into),
+                filled => {
+                    into[..filled.len()].copy_from_slice(filled);
+                    Poll::Ready(Ok(filled.len()))
+                }
+            },
             _ => self.connection.poll_recv(cx, into),
         })
     }

@@ -1,8 +1,10 @@
 //! The large parts of a message, which never pass through the serializer.
 
 use std::any::Any;
-use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
+use std::task::Poll;
+use std::{fmt, io};
 
 use bytemuck::Pod;
 use bytemuck::allocation::{try_cast_vec, try_zeroed_vec};
@@ -11,6 +13,7 @@ use bytes::Bytes;
 use super::deferral::Deferred;
 use super::error::{Error, ErrorKind, Result};
 use super::pages;
+use super::uninit::{self, Fill};
 
 /// The size of one element of a [`Buffer`], which is all that a receiver needs to align it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -136,6 +139,21 @@ impl Buffer {
             Storage::Two(elements) => grow(elements, bytes),
             Storage::Four(elements) => grow(elements, bytes),
             Storage::Eight(elements) => grow(elements, bytes),
+        }
+    }
+
+    /// Has `fill` write to those `bytes` of a [reserved](Self::reserved) buffer, unless it has grown past their start.
+    pub(crate) fn extend(
+        &mut self,
+        bytes: Range<usize>,
+        fill: impl Fill,
+    ) -> Poll<io::Result<usize>> {
+        match &mut self.storage {
+            Storage::Shared(..) => Poll::Ready(Ok(0)),
+            Storage::One(elements) => uninit::extend(elements, bytes, fill),
+            Storage::Two(elements) => uninit::extend(elements, bytes, fill),
+            Storage::Four(elements) => uninit::extend(elements, bytes, fill),
+            Storage::Eight(elements) => uninit::extend(elements, bytes, fill),
         }
     }
 

@@ -22,3 +22,4 @@ pub(crate) mod scope;
 pub(crate) mod settings;
 pub(crate) mod shortage;
 pub(crate) mod tasks;
+pub(crate) mod uninit;

@@ -6,11 +6,11 @@ use super::message::{Headers, Message, MessageKind};
 /// What a request costs in credit over its bytes: about what it takes to keep track of it.
 pub(crate) const REQUEST_OVERHEAD: usize = 512;
 
-const DEFAULT_CREDIT_BYTES: usize = 64 << 20;
+const DEFAULT_CREDIT_BYTES: usize = 128 << 20;
 
 /// What a short link uses of `credit_bytes`. A program that has chosen a number gets all of it.
 pub(crate) fn base_credit(credit_bytes: usize) -> usize {
-    if credit_bytes == DEFAULT_CREDIT_BYTES { DEFAULT_CREDIT_BYTES / 4 } else { credit_bytes }
+    if credit_bytes == DEFAULT_CREDIT_BYTES { 16 << 20 } else { credit_bytes }
 }
 
 /// Bounds on what a worker sends, queues and accepts.
@@ -32,7 +32,7 @@ pub struct Limits {
     /// How many bytes of requests one peer may send ahead of their handlers' start. One larger
     /// request passes alone. The least is 256 KiB.
     ///
-    /// The default is 64 MiB, of which a peer uses 16 MiB, and more only as far as a long link needs it.
+    /// The default is 128 MiB, of which a peer uses 16 MiB, and more only as far as a long link needs it.
     pub credit_bytes: usize,
     /// How many bytes of requests may wait for one peer's credit before further calls fail as
     /// overloaded. The default is 512 MiB.

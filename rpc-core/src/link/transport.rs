@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -109,6 +110,17 @@ pub trait Connection: Send + 'static {
     /// Implement it if arranging to be woken is costly.
     fn try_recv(&mut self, into: &mut [u8]) -> Poll<io::Result<usize>> {
         self.poll_recv(&mut Context::from_waker(Waker::noop()), into)
+    }
+
+    /// As [`try_recv`](Self::try_recv), into memory that has not been cleared. It gives back the front that
+    /// it has filled. If that is empty, as by default, the caller clears the memory and uses the methods above.
+    /// Implement it if receiving is little more than a copy.
+    fn try_recv_uninit<'a>(
+        &mut self,
+        into: &'a mut [MaybeUninit<u8>],
+    ) -> Poll<io::Result<&'a mut [u8]>> {
+        let _ = into;
+        Poll::Ready(Ok(&mut []))
     }
 
     /// Hears that no wake-up asked for so far is needed, since the caller polls again before it sleeps.

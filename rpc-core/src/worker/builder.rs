@@ -127,7 +127,8 @@ impl Builder {
 
     /// Serves `function` with a `handler` that begins on the pool, and gives the future of its result.
     ///
-    /// The call occupies no thread while that future waits, as for the rest of a batch.
+    /// The call occupies no thread while that future waits, as for the rest of a batch. It may be
+    /// polled first on that thread.
     pub fn serve_deferred<A, R, F>(
         mut self,
         function: RemoteFn<A, R>,

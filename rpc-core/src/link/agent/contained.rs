@@ -1,6 +1,7 @@
 //! Turns a transport's panics into errors, so that each ends no more than its own connection.
 
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -139,6 +140,13 @@ impl Connection for ContainedConnection {
 
     fn try_recv(&mut self, into: &mut [u8]) -> Poll<io::Result<usize>> {
         self.poll(|inner| inner.try_recv(into))
+    }
+
+    fn try_recv_uninit<'a>(
+        &mut self,
+        into: &'a mut [MaybeUninit<u8>],
+    ) -> Poll<io::Result<&'a mut [u8]>> {
+        self.poll(|inner| inner.try_recv_uninit(into))
     }
 
     fn stop_watching(&mut self) {

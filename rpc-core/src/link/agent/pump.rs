@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use super::effects::Handoffs;
 use super::link::Link;
@@ -58,6 +58,23 @@ impl Io {
             needs_flush: false,
             has_closed: false,
         }
+    }
+
+    fn receive(&mut self, waker: &Waker, reading: Reading) -> Poll<io::Result<usize>> {
+        let Self { connection, decoder, .. } = self;
+        let will_look_again = matches!(reading, Reading::Polling | Reading::ByCaller(_));
+        match decoder.fill_uninit(|room: &mut [_]| connection.try_recv_uninit(room)) {
+            Poll::Ready(Ok(0)) => {}
+            Poll::Pending if !will_look_again => {}
+            polled => return polled,
+        }
+        let spare = decoder.spare();
+        let polled = if will_look_again {
+            connection.try_recv(spare)
+        } else {
+            connection.poll_recv(&mut Context::from_waker(waker), spare)
+        };
+        polled.map_ok(|received| received.min(spare.len()))
     }
 }
 
@@ -157,15 +174,9 @@ impl Link {
         let violation = |how| io::Error::other(format!("the peer broke the protocol: {how}"));
         let mut total = 0;
         loop {
-            let spare = io.decoder.spare();
-            let room = spare.len();
-            let polled = match reading {
-                Reading::Polling | Reading::ByCaller(_) => io.connection.try_recv(spare),
-                _ => io.connection.poll_recv(&mut Context::from_waker(&self.waker), spare),
-            };
-            let received = match polled? {
+            let received = match io.receive(&self.waker, reading)? {
                 Poll::Ready(0) => return Err(io::Error::other("the peer closed it")),
-                Poll::Ready(received) => received.min(room),
+                Poll::Ready(received) => received,
                 Poll::Pending => return Ok(total > 0),
             };
             self.heard.store(true, Relaxed);

@@ -1,12 +1,16 @@
 //! Turns received bytes into messages. It says where the next bytes are to go, which for the body of
 //! a chunk is the buffer that will become the tensor.
 
+use std::io;
+use std::task::Poll;
+
 use super::Violation;
 use super::frame::{FrameHeader, FrameType, Lane, Stream};
 use super::reassembly::{self, PartialMessage};
 use crate::kernel::error::{Error, Result};
 use crate::kernel::message::Message;
 use crate::kernel::settings::Limits;
+use crate::kernel::uninit::Fill;
 
 /// How much is read at once when it is not known to belong to a chunk.
 const READ_BYTES: usize = 32 << 10;
@@ -83,12 +87,11 @@ impl Decoder {
     pub(in crate::link) fn spare(&mut self) -> &mut [u8] {
         if let Some((stream, left)) = self.chunk
             && let Some(room) =
-                self.partials[stream as usize].as_mut().and_then(PartialMessage::spare)
-            && room.len().min(left) >= READ_BYTES / 8
+                self.partials[stream as usize].as_mut().and_then(|partial| partial.spare(left))
+            && room.len() >= READ_BYTES / 8
         {
             self.is_direct = true;
-            let length = room.len().min(left);
-            return &mut room[..length];
+            return room;
         }
         self.is_direct = false;
         if self.start > 0 {
@@ -102,6 +105,18 @@ impl Decoder {
             self.input.resize(wanted, 0);
         }
         &mut self.input[self.end..wanted]
+    }
+
+    /// Has `fill` receive in place of [`spare`](Self::spare), into memory that has not been cleared. Zero
+    /// means that the next bytes cannot go there.
+    pub(in crate::link) fn fill_uninit(&mut self, fill: impl Fill) -> Poll<io::Result<usize>> {
+        self.is_direct = true;
+        match self.chunk {
+            Some((stream, left)) if let Some(partial) = &mut self.partials[stream as usize] => {
+                partial.fill_uninit(left, fill)
+            }
+            _ => Poll::Ready(Ok(0)),
+        }
     }
 
     /// Notes that `received` bytes have been written to the front of [`spare`](Self::spare).

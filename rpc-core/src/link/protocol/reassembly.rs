@@ -1,5 +1,9 @@
 //! Puts a received message together, in the allocations that become its tensors.
 
+use std::io;
+use std::ops::Range;
+use std::task::Poll;
+
 use super::Violation;
 use super::decoder::Inbound;
 use super::frame::{self, Description, FrameHeader, FrameType};
@@ -7,9 +11,10 @@ use crate::kernel::buffer::{Buffer, Width};
 use crate::kernel::error::Result;
 use crate::kernel::message::{Headers, Message, MessageKind};
 use crate::kernel::settings::Limits;
+use crate::kernel::uninit::Fill;
 
 /// Memory is cleared only this far ahead of what is received, so that it is still in the cache then.
-const CLEARED_AHEAD_BYTES: usize = 64 << 10;
+const CLEARED_AHEAD_BYTES: usize = 256 << 10;
 
 /// A message that is all in one frame.
 pub(super) fn decode_inline(
@@ -76,8 +81,19 @@ impl PartialMessage {
         })
     }
 
-    /// Where the next bytes belong, unless the content is being skipped or is complete.
-    pub(super) fn spare(&mut self) -> Option<&mut [u8]> {
+    /// Where up to `most` next bytes belong, unless the content is being skipped or is complete.
+    pub(super) fn spare(&mut self, most: usize) -> Option<&mut [u8]> {
+        let (part, room) = self.next_part(most.min(CLEARED_AHEAD_BYTES))?;
+        part.grow_to(room.end);
+        part.as_mut_bytes().get_mut(room)
+    }
+
+    /// Has `fill` write up to `most` bytes where nothing has been cleared, if the next belong there.
+    pub(super) fn fill_uninit(&mut self, most: usize, fill: impl Fill) -> Poll<io::Result<usize>> {
+        self.next_part(most).map_or(Poll::Ready(Ok(0)), |(part, room)| part.extend(room, fill))
+    }
+
+    fn next_part(&mut self, most: usize) -> Option<(&mut Buffer, Range<usize>)> {
         self.message.as_ref().ok()?;
         while self.filled == self.length_of_last_part() {
             let (width, length) = *self.layout.get(self.parts.len())?;
@@ -90,10 +106,8 @@ impl PartialMessage {
             }
             self.filled = 0;
         }
-        let end = self.length_of_last_part().min(self.filled + CLEARED_AHEAD_BYTES);
-        let part = self.parts.last_mut()?;
-        part.grow_to(end);
-        part.as_mut_bytes().get_mut(self.filled..)
+        let end = self.length_of_last_part().min(self.filled + most);
+        Some((self.parts.last_mut()?, self.filled..end))
     }
 
     fn length_of_last_part(&self) -> usize {
@@ -108,9 +122,9 @@ impl PartialMessage {
 
     pub(super) fn fill(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            let Some(room) = self.spare() else { return self.remaining -= bytes.len() };
-            let (piece, rest) = bytes.split_at(room.len().min(bytes.len()));
-            room[..piece.len()].copy_from_slice(piece);
+            let Some(room) = self.spare(bytes.len()) else { return self.remaining -= bytes.len() };
+            let (piece, rest) = bytes.split_at(room.len());
+            room.copy_from_slice(piece);
             self.advance(piece.len());
             bytes = rest;
         }
@@ -118,7 +132,7 @@ impl PartialMessage {
 
     pub(super) fn finish(mut self) -> Inbound {
         // Makes the empty parts at the end, for which no bytes have come.
-        self.spare();
+        self.next_part(0);
         let message = self.message.and_then(|mut message| {
             message.payload = self.parts.remove(0).into_vec()?;
             message.buffers = self.parts;

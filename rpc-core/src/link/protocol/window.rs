@@ -69,7 +69,7 @@ mod tests {
         assert_eq!(settled(&mut Window::new(16 * MIB, long), 5000), 16);
         let window = &mut Window::new(usual, long);
         window.fit(long, false);
-        assert_eq!([true, false].map(|is_large| window.bytes(is_large) / MIB), [64, 16]);
-        assert_eq!([10, 5000].map(|rate| settled(window, rate)), [16, 64]);
+        assert_eq!([true, false].map(|is_large| window.bytes(is_large) / MIB), [76, 16]);
+        assert_eq!([10, 5000].map(|rate| settled(window, rate)), [16, 128]);
     }
 }
