@@ -85,6 +85,10 @@ async fn the_link_goes_on_when_its_caller_stops_reading(rig: &Rig) -> Outcome {
     eventually("a call that is never polled has ended", || unattended.is_finished()).await?;
 
     take_link(&a).await?;
+    assert!(a.call("b", HOLD, 0).now_or_never().is_none());
+    assert_ne!(a.call("b", WITNESS, ()).await?.0, Some(thread::current().id()));
+
+    take_link(&a).await?;
     fails_with(a.call("b".within(BRIEF), HOLD, 2).await, ErrorKind::Timeout, &[]);
     probe.gate.open();
 

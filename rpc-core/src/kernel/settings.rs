@@ -6,7 +6,8 @@ use super::message::{Headers, Message, MessageKind};
 /// What a request costs in credit over its bytes: about what it takes to keep track of it.
 pub(crate) const REQUEST_OVERHEAD: usize = 512;
 
-const DEFAULT_CREDIT_BYTES: usize = 128 << 20;
+/// No round number, so that it is not mistaken for one that a program has chosen.
+const DEFAULT_CREDIT_BYTES: usize = (128 << 20) - 1;
 
 /// What a short link uses of `credit_bytes`. A program that has chosen a number gets all of it.
 pub(crate) fn base_credit(credit_bytes: usize) -> usize {
@@ -32,7 +33,8 @@ pub struct Limits {
     /// How many bytes of requests one peer may send ahead of their handlers' start. One larger
     /// request passes alone. The least is 256 KiB.
     ///
-    /// The default is 128 MiB, of which a peer uses 16 MiB, and more only as far as a long link needs it.
+    /// The default is just under 128 MiB, of which a peer uses 16 MiB, and more only as far as a long
+    /// link needs it. It uses all of any other value.
     pub credit_bytes: usize,
     /// How many bytes of requests may wait for one peer's credit before further calls fail as
     /// overloaded. The default is 512 MiB.

@@ -41,13 +41,17 @@ impl Driver {
     /// Says whether callers have the link, in which case the task is woken when they may have left it.
     fn stand_by(&mut self, cx: &mut Context<'_>) -> bool {
         let link = &self.link;
-        if self.lease.is_none() && !link.callers.have_come() {
+        let have_come = link.callers.have_come();
+        if !have_come && !link.callers.is_driver_standing_by.load(Relaxed) {
             return false;
         }
         let has_lasted = self.lease.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some();
         let Some(end) = link.callers.lease(link.hub.runtime().now()) else {
             self.lease = None;
             link.callers.is_driver_standing_by.store(false, SeqCst);
+            if have_come {
+                link.session.lock().note_callers_absence();
+            }
             return false;
         };
         if has_lasted {

@@ -120,6 +120,11 @@ impl Link {
                     handler.abort();
                 }
                 Effect::Relieve => _ = self.relieved.notify(usize::MAX),
+                Effect::Pong(sent) => {
+                    if let Some(round_trip) = self.age().checked_sub(sent) {
+                        self.session.lock().note_round_trip(round_trip);
+                    }
+                }
                 Effect::PeerLeaves(cause) => self.close(Ending::Goodbye(cause)),
             }
         }

@@ -48,6 +48,7 @@ pub(super) struct Link {
     pub(super) io: DeferringMutex<Option<Io>>,
     pub(super) session: DeferringMutex<Session>,
     is_open: AtomicBool,
+    created: Instant,
     pub(super) relieved: Event,
     pub(super) in_place: InPlace,
     pub(super) callers: Callers,
@@ -108,6 +109,7 @@ impl Link {
             io: DeferringMutex::new(None),
             session: DeferringMutex::new(Session::new(hub.budgets.clone())),
             is_open: AtomicBool::new(false),
+            created: hub.runtime().now(),
             relieved: Event::new(),
             in_place: InPlace::default(),
             callers: Callers::new(hub.config.polling, hub.runtime().now()),
@@ -134,6 +136,10 @@ impl Link {
 
     pub(super) fn is_open(&self) -> bool {
         self.is_open.load(Acquire)
+    }
+
+    pub(super) fn age(&self) -> Duration {
+        self.hub.runtime().now().saturating_duration_since(self.created)
     }
 
     pub(super) fn silent_for(&self) -> Duration {
@@ -261,7 +267,7 @@ impl Link {
             rescue && !self.try_write()
         };
         self.expire(now);
-        let has_more_to_send = self.session.lock().fit_window(elapsed);
+        let has_more_to_send = self.session.lock().fit_window(elapsed, self.age());
         if needs_driver || has_more_to_send {
             self.waker.wake_by_ref();
         }

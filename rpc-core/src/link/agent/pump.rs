@@ -91,6 +91,7 @@ impl Link {
         let mut session = self.session.lock();
         session.start_waiting(&self.waker, &mut effects);
         let is_own = matches!(reading, Reading::ByCaller(id) if session.is_for_its_caller(id))
+            && !effects.iter().any(|effect| matches!(effect, Effect::PeerLeaves(_)))
             && effects.iter().filter(|effect| matches!(effect, Effect::Complete(..))).count()
                 <= usize::from(session.latest_open_call().is_none());
         drop(session);
@@ -109,6 +110,8 @@ impl Link {
             // The peer's last words may still be there to read, and the write will fail again.
             (Err(_), Ok(true)) => true,
             (_, Err(error)) | (Err(error), _) => {
+                // A caller may hold locks that those who hear of a departure need.
+                let _deferral = matches!(reading, Reading::ByCaller(_)).then(Deferral::begin);
                 self.close(Ending::Broken(error.to_string()));
                 return Turn { needs_another_turn: false, handoffs };
             }

@@ -105,6 +105,8 @@ impl Link {
 
 impl OpenCall for Link {
     fn cancel(self: Arc<Self>, id: u64) {
+        // Its caller will not read again, and the next may give up as soon.
+        self.leave_to_driver();
         self.give_up(id);
     }
 

@@ -114,10 +114,16 @@ impl Calls {
         id
     }
 
-    pub(super) fn fit_window(&mut self, elapsed: Duration, outbox: &mut Outbox) {
+    /// Says whether to measure the round trip again.
+    pub(super) fn fit_window(&mut self, elapsed: Duration, outbox: &mut Outbox) -> bool {
         let is_full = Lane::ALL.into_iter().any(|it| it.is_large() && self.waiting_bytes(it) > 0);
-        self.credit.iter_mut().for_each(|window| window.fit(elapsed, is_full));
+        let wants_ping = self.credit.as_mut().is_some_and(|window| window.fit(elapsed, is_full));
         Lane::ALL.into_iter().for_each(|lane| self.send_waiting(lane, outbox));
+        wants_ping
+    }
+
+    pub(super) fn note_round_trip(&mut self, round_trip: Duration) {
+        self.credit.iter_mut().for_each(|window| window.note_round_trip(round_trip));
     }
 
     pub(super) fn open(&mut self, window: Window, outbox: &mut Outbox) {

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::task::Poll;
+use std::time::Duration;
 
 use super::Violation;
 use super::frame::{FrameHeader, FrameType, Lane, Stream};
@@ -45,6 +46,12 @@ pub(in crate::link) enum Inbound {
     Credit {
         lane: Lane,
         bytes: u64,
+    },
+    Ping {
+        id: u64,
+    },
+    Pong {
+        sent: Duration,
     },
     Goodbye {
         cause: Option<Error>,
@@ -210,7 +217,9 @@ impl Decoder {
                 FrameType::Goodbye => {
                     Inbound::Goodbye { cause: (!body.is_empty()).then(error).transpose()? }
                 }
-                FrameType::Heartbeat => continue,
+                FrameType::Heartbeat if id == 0 => continue,
+                FrameType::Heartbeat if id % 2 == 1 => Inbound::Ping { id },
+                FrameType::Heartbeat => Inbound::Pong { sent: Duration::from_micros(id / 2) },
                 FrameType::Handshake | FrameType::Chunk => return Err("a frame is out of place"),
             }));
         }

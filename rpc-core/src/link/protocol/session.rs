@@ -26,6 +26,9 @@ const MAX_CALLS_TO_WRITE_AT_ONCE: usize = 4;
 /// So many messages are worth a write. Holding more back would leave the peer idle meanwhile.
 const MESSAGES_PER_WRITE: usize = 96;
 
+/// Behind more than this, neither a ping nor its answer is queued.
+const MOST_BYTES_BEFORE_A_PING: usize = 4 << 10;
+
 /// Something to do once the session's lock has been released.
 pub(in crate::link) enum Effect {
     Start {
@@ -36,6 +39,8 @@ pub(in crate::link) enum Effect {
     Abort(AbortHandle),
     /// There may be room in the queues again.
     Relieve,
+    /// The peer has answered the ping that was sent at this age of the link.
+    Pong(Duration),
     PeerLeaves(Option<Error>),
 }
 
@@ -76,10 +81,25 @@ impl Session {
     }
 
     /// Hears that time has passed, and says whether that has let requests go.
-    pub(in crate::link) fn fit_window(&mut self, elapsed: Duration) -> bool {
+    pub(in crate::link) fn fit_window(&mut self, elapsed: Duration, age: Duration) -> bool {
         let was_empty = self.outbox.is_empty();
-        self.calls.fit_window(elapsed, &mut self.outbox);
+        let wants_ping = self.calls.fit_window(elapsed, &mut self.outbox);
+        if wants_ping && self.outbox.frame_bytes() < MOST_BYTES_BEFORE_A_PING {
+            let id = 2 * age.as_micros() as u64 + 1;
+            self.outbox.empty_frame(FrameType::Heartbeat, id, Lane::Control);
+        }
         was_empty && !self.outbox.is_empty()
+    }
+
+    pub(in crate::link) fn note_round_trip(&mut self, round_trip: Duration) {
+        self.calls.note_round_trip(round_trip);
+    }
+
+    /// The callers' lease has run out. If that has kept a reply waiting, they are not to get another soon.
+    pub(in crate::link) fn note_callers_absence(&mut self) {
+        if self.latest_open_call().is_some() {
+            self.streak.interrupt();
+        }
     }
 
     /// Whether `id` is the latest of a streak of calls.
@@ -226,6 +246,11 @@ impl Session {
                 self.calls.refund(lane, bytes, outbox)?;
                 effects.push(Effect::Relieve);
             }
+            Inbound::Ping { id } if outbox.frame_bytes() < MOST_BYTES_BEFORE_A_PING => {
+                outbox.empty_frame(FrameType::Heartbeat, id - 1, Lane::Control);
+            }
+            Inbound::Ping { .. } => {}
+            Inbound::Pong { sent } => effects.push(Effect::Pong(sent)),
             Inbound::Goodbye { cause } => effects.push(Effect::PeerLeaves(cause)),
         }
         Ok(())

@@ -152,3 +152,15 @@ fn writes_are_held_back_only_under_load_and_only_until_one_is_full() {
     }));
     assert_eq!(written, [1, 2, 3, 4, 100]);
 }
+
+#[test]
+fn a_ping_comes_back_with_its_time_and_unread_answers_do_not_pile_up() {
+    let mut a = End::connecting(&Arc::new(Budgets::new(Limits::default())));
+    let (mut b, age) = (End::open(Limits::default()), Duration::from_micros(1234));
+    a.session.open(Limits::default().credit_bytes, Duration::from_millis(40));
+    assert!(a.session.fit_window(age, age));
+    let ping = a.write_all();
+    b.read(&ping.repeat(10_000)).unwrap();
+    b.send_to(&mut a);
+    assert_eq!(a.pongs, [age; 256]);
+}

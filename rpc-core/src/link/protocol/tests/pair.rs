@@ -88,6 +88,7 @@ pub(super) struct End {
     handlers: Vec<(u64, Message, AbortHandle)>,
     /// How often callers were told to look for room again.
     pub(super) reliefs: usize,
+    pub(super) pongs: Vec<Duration>,
     /// The peer's goodbye, with its cause.
     pub(super) goodbye: Option<Option<Error>>,
 }
@@ -110,6 +111,7 @@ impl End {
             outcomes: BTreeMap::new(),
             handlers: Vec::new(),
             reliefs: 0,
+            pongs: Vec::new(),
             goodbye: None,
         }
     }
@@ -183,6 +185,7 @@ impl End {
                 }
                 Effect::Abort(handler) => handler.abort(),
                 Effect::Relieve => self.reliefs += 1,
+                Effect::Pong(sent) => self.pongs.push(sent),
                 Effect::PeerLeaves(cause) => self.goodbye = Some(cause),
             }
         }
