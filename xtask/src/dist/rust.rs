@@ -15,6 +15,7 @@ const IN_EVERY_PACKAGE: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "README.md
 
 /// The features that the workspace's tests give candle's dependencies. With them, its build serves here too.
 const SAME_CANDLE: &str = r#"
+getrandom = { version = "0.4", features = ["std", "sys_rng"] }
 log = { version = "0.4", features = ["kv_unstable", "std"] }
 once_cell = "1"
 rustix = { version = "1", features = ["event", "fs", "mm", "net", "pipe", "process", "time"] }
