@@ -105,6 +105,7 @@ struct Job {
     subject: String,
     case: String,
     full: bool,
+    measures_memory: bool,
     death_timeout: Option<Duration>,
     skipped: Option<&'static str>,
     /// What the cases have measured, shared by all jobs.
@@ -137,6 +138,7 @@ fn jobs(subjects: impl IntoIterator<Item = Subject>, full: bool) -> Vec<Job> {
                 subject: subject.name(),
                 case: case.name.clone(),
                 full,
+                measures_memory: case.measures_memory,
                 death_timeout: subject.death_timeout,
                 skipped,
                 reports: reports.clone(),
@@ -198,6 +200,7 @@ impl Job {
         let output = File::options().create(true).append(true).open(orders.dir.join("output"))?;
         let errors = output.try_clone()?;
         let process = Process::start(orders, |command| {
+            command.envs(self.measures_memory.then_some(("MALLOC_ARENA_MAX", "1")));
             if capture {
                 command.stdout(output).stderr(errors);
             }

@@ -18,7 +18,9 @@ pub(super) fn cases() -> Vec<Case> {
         case!(handlers_that_wait_for_each_other_may_have_large_replies, "CALL-36"),
         case!(cancelled_requests_leave_the_pool, "CALL-37"),
         case!(cancelled_handlers_that_run_on_stay_on_the_budget, "CALL-37"),
-        case!(cancelled_requests_are_freed_while_the_executor_is_busy, "CALL-37").needs_transport(),
+        case!(cancelled_requests_are_freed_while_the_executor_is_busy, "CALL-37")
+            .needs_transport()
+            .measures_memory(),
         case!(jobs_that_wait_for_their_own_jobs_get_threads, "CALL-38"),
         case!(top_level_handlers_wait_for_threads, "CALL-38"),
         case!(nested_handlers_are_refused_threads, "CALL-38"),

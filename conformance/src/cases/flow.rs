@@ -17,7 +17,7 @@ use crate::harness::{
 pub(super) fn cases() -> Vec<Case> {
     let cases = [
         case!(sender_is_slowed_down, "CALL-29"),
-        case!(flood_between_processes, "CALL-29").with_process(slow_callee),
+        case!(flood_between_processes, "CALL-29").with_process(slow_callee).measures_memory(),
         case!(caller_that_never_waits_is_overloaded, "CALL-29"),
         case!(blocking_callers_wait_their_turn, "CALL-29"),
         case!(many_senders_share_one_limit, "CALL-29"),

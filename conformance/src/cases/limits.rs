@@ -15,6 +15,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(receiver_keeps_to_its_own_limits, "FAULT-17").needs_transport(),
             case!(refused_before_memory_is_set_aside, "FAULT-17")
                 .with_process(strict)
+                .measures_memory()
                 .needs_transport(),
             case!(nesting_has_a_limit, "FAULT-17"),
             case!(a_gibibyte_passes_the_defaults, "FAULT-17").full_only(),

@@ -23,6 +23,7 @@ pub(crate) struct Case {
     pub(crate) faults: bool,
     pub(crate) tap: bool,
     pub(crate) full_only: bool,
+    pub(crate) measures_memory: bool,
     pub(crate) log_level: Level,
     pub(crate) traced: bool,
 }
@@ -57,6 +58,7 @@ impl Case {
             faults: false,
             tap: false,
             full_only: false,
+            measures_memory: false,
             log_level: Level::DEBUG,
             traced: false,
         }
@@ -90,6 +92,12 @@ impl Case {
     /// It runs only under `--full`.
     pub(crate) fn full_only(self) -> Self {
         Self { full_only: true, ..self }
+    }
+
+    /// Its processes get one arena of glibc's. Otherwise each thread's would keep what it has freed, and
+    /// the peak would grow with the number of threads that a backend receives on.
+    pub(crate) fn measures_memory(self) -> Self {
+        Self { measures_memory: true, ..self }
     }
 
     /// [`Rig::logs`] holds everything, down to the finest level.

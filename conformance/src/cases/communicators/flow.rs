@@ -19,7 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(operations_outlast_broken_links, "COLL-11").with_faults(),
         case!(little_waits_for_a_member_that_has_not_begun, "COLL-12").with_faults(),
         case!(a_slow_member_holds_its_sender_back, "COLL-12").with_faults(),
-        case!(all_reduce_needs_little_memory, "COLL-13").with_process(measured),
+        case!(all_reduce_needs_little_memory, "COLL-13").with_process(measured).measures_memory(),
     ]
 }
 
