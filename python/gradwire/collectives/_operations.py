@@ -23,7 +23,10 @@ class ReduceOp(enum.Enum):
 
 
 def all_reduce(
-    tensor: Tensor, op: Any = ReduceOp.SUM, group: ProcessGroup | None = None, async_op: bool = False
+    tensor: Tensor,
+    op: Any = ReduceOp.SUM,
+    group: ProcessGroup | None = None,
+    async_op: bool = False,
 ) -> Work | None:
     """Replaces each element with its reduction over all members. All get the same bits."""
     return run(or_everyone(group), async_op, lambda: prepare("all_reduce", tensor, op=op))
@@ -66,7 +69,10 @@ def reduce_scatter(
 
 
 def all_gather_single(
-    output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup | None = None, async_op: bool = False
+    output_tensor: Tensor,
+    input_tensor: Tensor,
+    group: ProcessGroup | None = None,
+    async_op: bool = False,
 ) -> Work | None:
     """Fills `output_tensor` with every member's `input_tensor`, in the order of their ranks."""
     members = or_everyone(group)
