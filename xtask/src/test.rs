@@ -5,6 +5,8 @@ use crate::python::{Interpreter, Profile, pytest};
 use crate::tally::Tally;
 use crate::{Result, compat, conformance, shell};
 
+const EVERYTHING: [&str; 2] = ["--workspace", "--all-features"];
+
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Runs only this half.
@@ -28,7 +30,9 @@ pub(crate) fn run(options: &Options) -> Result {
         tally.add(rust()?);
     }
     if Language::Python.is_in(options.only) {
-        match pytest::run(&options.interpreter, options.profile, &options.pytest) {
+        // After the Rust half, the peer has been built already with these.
+        let flags: &[_] = if options.only.is_none() { &EVERYTHING } else { &[] };
+        match pytest::run(&options.interpreter, options.profile, flags, &options.pytest) {
             Ok(python) => tally.add(python),
             Err(error) => tally.check(Err(error)),
         }
@@ -41,7 +45,7 @@ fn rust() -> Result<Tally> {
     every_pair.provide_tools()?;
 
     let mut cargo = shell::cargo();
-    cargo.args(["test", "--workspace", "--all-features", "--no-fail-fast", "--"]);
+    cargo.arg("test").args(EVERYTHING).args(["--no-fail-fast", "--"]);
     tally.test(cargo.args(conformance::skip_matrix()), |_, _| ())?;
 
     compat::check(&mut tally)?;

@@ -12,16 +12,17 @@ use crate::{Result, shell};
 /// The Rust worker that the tests put in a group with Python ones.
 const PEER: &str = "python_peer";
 
-/// Installs the package as a user would, and tests that copy.
+/// Installs the package as a user would, and tests that copy. `peer_flags` are cargo's, for the Rust worker.
 pub(crate) fn run(
     interpreter: &Interpreter,
     profile: Profile,
+    peer_flags: &[&str],
     arguments: &[String],
 ) -> Result<Tally> {
     let environment = Environment::shared(interpreter)?;
     environment.install(Project::read()?.test_dependencies()?)?;
     environment.install_package(profile)?;
-    shell::run(shell::cargo().args(["build", "--example", PEER]))?;
+    shell::run(shell::cargo().args(["build", "--example", PEER]).args(peer_flags))?;
 
     let scratch = TempDir::new()?;
     let report = scratch.path().join("report.xml");
