@@ -16,6 +16,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -50,6 +51,8 @@ def run_forked(body, size, doomed=()):
     """Runs `body(rank)` in `size` processes. Those in `doomed` are ended once the others have."""
 
     def child(rank):
+        # A shell starts a background job with the signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         faulthandler.dump_traceback_later(0.95 * LIMIT_SECONDS, file=sys.__stderr__)
         code = 0
         try:

@@ -213,7 +213,6 @@ def test_ctrl_c_and_a_timeout_end_a_wait_in_which_other_threads_run(group):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     def drive():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             collectives.all_reduce(torch.ones(1))

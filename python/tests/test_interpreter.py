@@ -16,8 +16,6 @@ from gradwire import autograd, rpc
 
 def interrupted(wait):
     """None of these waits would end by itself."""
-    # A shell starts a background job with the signal ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         wait()

@@ -106,7 +106,6 @@ def test_survivors_take_the_steps_of_one_process(forked, port, victim, harm):
     def body(rank):
         def in_shard(step):
             if (rank, step) == (victim, 2):
-                signal.signal(signal.SIGINT, signal.default_int_handler)
                 signal.raise_signal(getattr(signal, harm))
 
         enter(rank, 3, port, silence_limit=3 if harm == "SIGSTOP" else 600)
@@ -170,7 +169,6 @@ def test_ctrl_c_in_a_wait_lets_the_others_go_on_while_its_program_lives(forked, 
     def body(rank):
         enter(rank, 2, port)
         if rank == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Thread(target=interrupt).start()
             with pytest.raises(KeyboardInterrupt):
                 train(rank)
